@@ -1,0 +1,114 @@
+# shellcheck shell=bash
+# Finds or installs the tools that the host needs. Sourced.
+
+die() {
+  echo "${0##*/}: $*" >&2
+  exit 1
+}
+
+misuse() {
+  echo "${0##*/}: $*; see $0 --help" >&2
+  exit 2
+}
+
+# A script's help is the comment at its top.
+print_help() {
+  sed -n '2,/^[^#]/s/^# \?//p' "$0"
+}
+
+# A /dev/kvm without hardware virtualisation cannot run a stock kernel.
+have_kvm() {
+  [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo
+}
+
+as_root() { # COMMAND...
+  if ((EUID == 0)); then
+    "$@"
+  elif command -v sudo >/dev/null; then
+    sudo --preserve-env=http_proxy,https_proxy,no_proxy "$@"
+  else
+    echo "${0##*/}: '$1' needs root and there is no sudo; run it once as root" >&2
+    return 1
+  fi
+}
+
+# A tool is a command, or a file when it starts with a slash.
+have_tool() { # TOOL
+  if [[ $1 == /* ]]; then [[ -e $1 ]]; else PATH=$PATH:/usr/sbin:/sbin command -v "$1" >/dev/null; fi
+}
+
+package_of() { # MANAGER TOOL
+  case $1:$2 in
+    zypper:qemu-system-x86_64) echo qemu-x86 ;;
+    *:qemu-system-x86_64) echo qemu-system-x86 ;;
+    dnf:*/debian-archive-keyring.gpg) echo debian-keyring ;;
+    *:*/debian-archive-keyring.gpg) echo debian-archive-keyring ;;
+    apt-get:xz) echo xz-utils ;;
+    apt-get:cc) echo gcc libc6-dev ;;
+    *:cc) echo gcc ;;
+    apt-get:static-libc) echo libc6-dev ;;
+    dnf:static-libc) echo glibc-static ;;
+    zypper:static-libc) echo glibc-devel-static ;;
+    pacman:static-libc) echo glibc ;;
+    dnf:shellcheck | zypper:shellcheck) echo ShellCheck ;;
+    dnf:targetcli) echo targetcli ;;
+    *:targetcli) echo targetcli-fb ;;
+    pacman:python3) echo python ;;
+    apt-get:dbus-send) echo dbus ;;
+    *:mke2fs | *:mkfs.ext4) echo e2fsprogs ;;
+    *:mkfs.xfs) echo xfsprogs ;;
+    *:flock) echo util-linux ;;
+    *:modprobe) echo kmod ;;
+    *) echo "$2" ;;
+  esac
+}
+
+install_tools() { # TOOL...
+  local manager tool packages=()
+  for manager in apt-get dnf pacman zypper none; do command -v "$manager" >/dev/null && break; done
+  for tool; do read -ra packages <<<"${packages[*]} $(package_of "$manager" "$tool")"; done
+  echo "${0##*/}: installing ${packages[*]}" >&2
+  case $manager in
+    apt-get)
+      # One broken third-party source must not stop the installation.
+      as_root apt-get -qq update || true
+      as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
+        install --no-install-recommends "${packages[@]}"
+      ;;
+    dnf) as_root dnf -y install "${packages[@]}" ;;
+    pacman) as_root pacman -S --needed --noconfirm "${packages[@]}" ;;
+    zypper) as_root zypper --non-interactive install "${packages[@]}" ;;
+    none) return 1 ;;
+  esac >&2
+}
+
+need_tools() { # TOOL...
+  local tool missing=() still=()
+  for tool; do have_tool "$tool" || missing+=("$tool"); done
+  ((${#missing[@]})) || return 0
+  install_tools "${missing[@]}" || true
+  for tool in "${missing[@]}"; do have_tool "$tool" || still+=("$tool"); done
+  ((${#still[@]} == 0)) || die "could not install ${still[*]}; install that and try again"
+}
+
+# Leaves a cargo on PATH that is at least as new as the manifest's rust-version.
+need_rust() { # REPOSITORY
+  local wanted
+  wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$1/Cargo.toml")
+  PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+  need_tools cc
+  rust_is_at_least "$wanted" && return
+  have_tool rustup || install_tools rustup || true
+  have_tool rustup || die "Rust $wanted or later is missing; install it with rustup and try again"
+  # The user's default toolchain stays as it is.
+  rustup toolchain install stable --profile minimal --component clippy,rustfmt --no-self-update >&2 || true
+  export RUSTUP_TOOLCHAIN=stable
+  rust_is_at_least "$wanted" || die "rustup could not install Rust $wanted or later; see its message above"
+}
+
+rust_is_at_least() { # VERSION
+  local found
+  found=$(cargo --version 2>/dev/null) || return
+  found=${found#cargo }
+  printf '%s\n' "$1" "${found%% *}" | sort -C -V
+}
