@@ -1,0 +1,119 @@
+//! LOG SENSE, from the store's counters.
+
+use crate::command::Command;
+use crate::data::{framed, set_be};
+use crate::limits::THRESHOLD_SET_BYTES;
+use crate::{Config, Counters, Sense};
+
+/// A parameter's code, control byte and value.
+type Parameter = (u16, u8, Vec<u8>);
+
+/// Control bytes. Both have TSD: nothing is saved.
+const COUNTER: u8 = 0x22;
+const BINARY_LIST: u8 = 0x23;
+
+const ALL_SUBPAGES: u8 = 0xff;
+const SPF: u8 = 0x40;
+
+pub(crate) fn log_sense(
+    command: &Command,
+    config: &Config,
+    counters: &Counters,
+) -> Result<Vec<u8>, Sense> {
+    const CUMULATIVE: u8 = 1;
+
+    let (code, subcode) = (command.cdb[2] & 0x3f, command.cdb[3]);
+    // Thresholds and defaults are all zero. The provisioning page is a list, and has neither.
+    let Counters {
+        used_bytes,
+        available_bytes,
+        ..
+    } = *counters;
+    let zeros = Counters {
+        used_bytes,
+        available_bytes,
+        ..Counters::default()
+    };
+    let counters = if command.cdb[2] >> 6 == CUMULATIVE {
+        counters
+    } else {
+        &zeros
+    };
+
+    let codes = (0..0x40).filter(|&code| code == 0 || page(code, config, counters).is_some());
+    let body: Vec<u8> = match (code, subcode, page(code, config, counters)) {
+        (0, 0, _) => codes.collect(),
+        (0, ALL_SUBPAGES, _) => codes
+            .flat_map(|code| [code, 0, code, ALL_SUBPAGES])
+            .collect(),
+        (_, ALL_SUBPAGES, Some(_)) => vec![code, 0, code, ALL_SUBPAGES],
+        (_, 0, Some(mut parameters)) => {
+            parameters.retain(|&(code, ..)| u64::from(code) >= command.field(5..7));
+            if parameters.is_empty() {
+                return Err(Sense::bad_cdb(5));
+            }
+            parameters.into_iter().flat_map(encode).collect()
+        }
+        (0, ..) | (.., Some(_)) => return Err(Sense::bad_cdb(3)),
+        _ => return Err(Sense::bad_cdb(2)),
+    };
+    const DISABLE_SAVE: u8 = 0x80;
+    Ok(framed(
+        [
+            DISABLE_SAVE | if subcode == 0 { code } else { SPF | code },
+            subcode,
+        ],
+        &body,
+    ))
+}
+
+fn encode((code, control, value): Parameter) -> Vec<u8> {
+    [
+        &code.to_be_bytes()[..],
+        &[control, value.len() as u8],
+        &value,
+    ]
+    .concat()
+}
+
+fn page(code: u8, config: &Config, counters: &Counters) -> Option<Vec<Parameter>> {
+    Some(match code {
+        0x02 => error_counters(counters.bytes_written, counters.write_errors),
+        0x03 => error_counters(counters.bytes_read, counters.read_errors),
+        0x0c if config.thin => vec![
+            resource(1, counters.available_bytes / THRESHOLD_SET_BYTES, false),
+            resource(2, counters.used_bytes.div_ceil(THRESHOLD_SET_BYTES), true),
+        ],
+        0x19 => {
+            let received = config.blocks_in(counters.bytes_written);
+            let transmitted = config.blocks_in(counters.bytes_read);
+            // The last four are times and weights, which are not kept.
+            let fields = [
+                counters.reads,
+                counters.writes,
+                received,
+                transmitted,
+                0,
+                0,
+                0,
+                0,
+            ];
+            vec![(1, COUNTER, fields.map(u64::to_be_bytes).concat())]
+        }
+        _ => return None,
+    })
+}
+
+fn error_counters(bytes: u64, uncorrected: u64) -> Vec<Parameter> {
+    vec![
+        (5, COUNTER, bytes.to_be_bytes().into()),
+        (6, COUNTER, uncorrected.to_be_bytes().into()),
+    ]
+}
+
+fn resource(code: u16, threshold_sets: u64, dedicated: bool) -> Parameter {
+    let mut value = vec![0; 8];
+    set_be(&mut value[..4], threshold_sets);
+    value[4] = if dedicated { 1 } else { 2 };
+    (code, BINARY_LIST, value)
+}

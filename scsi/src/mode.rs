@@ -1,0 +1,243 @@
+//! MODE SENSE, MODE SELECT and the pages that they share.
+
+use crate::command::Command;
+use crate::data::{be, framed, is_zero, receive, set_be};
+use crate::{Config, DataOut, Sense, Store, Unit};
+
+const CACHING: u8 = 0x08;
+const CONTROL: u8 = 0x0a;
+const ALL_PAGES: u8 = 0x3f;
+const ALL_SUBPAGES: u8 = 0xff;
+
+/// A page's first byte has this when a subpage code follows.
+const SPF: u8 = 0x40;
+const WCE: u8 = 0x04;
+const D_SENSE: u8 = 0x04;
+const SWP: u8 = 0x08;
+
+/// What MODE SELECT can change. It lasts until a reset, so a server that restarts should keep it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub(crate) descriptor_sense: bool,
+    pub(crate) write_protect: bool,
+    /// The initiator has turned the write cache off.
+    pub(crate) write_through: bool,
+}
+
+impl Settings {
+    /// A stable encoding, in which the default is 0.
+    #[inline]
+    pub fn to_bits(self) -> u32 {
+        u32::from(self.descriptor_sense)
+            | u32::from(self.write_protect) << 1
+            | u32::from(self.write_through) << 2
+    }
+
+    /// The inverse of [`Settings::to_bits`]. Unknown bits are ignored.
+    pub fn from_bits(bits: u32) -> Settings {
+        Settings {
+            descriptor_sense: bits & 1 != 0,
+            write_protect: bits & 2 != 0,
+            write_through: bits & 4 != 0,
+        }
+    }
+
+    /// Whether software write protect is on.
+    pub fn write_protect(self) -> bool {
+        self.write_protect
+    }
+}
+
+/// The page code, the subpage code and the header's length.
+fn address(page: &[u8]) -> (u8, u8, usize) {
+    if page[0] & SPF == 0 {
+        (page[0] & 0x3f, 0, 2)
+    } else {
+        (page[0] & 0x3f, page[1], 4)
+    }
+}
+
+fn pages(config: &Config, settings: Settings) -> Vec<Vec<u8>> {
+    let blank = |code: u8, len: u8| [vec![code, len], vec![0; len.into()]].concat();
+    let bit = |on: bool, bit: u8| if on { bit } else { 0 };
+
+    let error_recovery = blank(0x01, 10);
+
+    let mut caching = blank(CACHING, 18);
+    caching[2] = bit(config.write_cache && !settings.write_through, WCE);
+    caching[12] = 0x20; // DRA: no read-ahead
+
+    let mut control = blank(CONTROL, 10);
+    control[2] = 0x02 | bit(settings.descriptor_sense, D_SENSE); // GLTSD: logs are not saved
+    control[3] = 0x10; // commands may be reordered
+    control[4] = bit(settings.write_protect, SWP);
+    control[5] = bit(config.behind_lio, 0x40); // TAS, as LIO does by default
+    control[8..10].fill(0xff); // BUSY may last any time
+
+    let mut exceptions = blank(0x1c, 10);
+    exceptions[2] = 0x08; // DEXCPT: no failure prediction
+
+    let mut pages = vec![error_recovery, caching, control, exceptions];
+    if config.thin {
+        // Logical block provisioning, with no threshold armed.
+        pages.push(framed([SPF | 0x1c, 0x02], &[0; 12]));
+    }
+    pages
+}
+
+/// The pages with a one for each bit that some setting moves.
+fn changeable_pages(config: &Config) -> Vec<Vec<u8>> {
+    let mut masks = pages(config, Settings::default());
+    for (mask, moved) in masks
+        .iter_mut()
+        .zip(pages(config, Settings::from_bits(u32::MAX)))
+    {
+        let (.., header_len) = address(mask);
+        mask.iter_mut()
+            .zip(moved)
+            .skip(header_len)
+            .for_each(|(default, moved)| *default ^= moved);
+    }
+    masks
+}
+
+fn block_descriptor(config: &Config, long: bool) -> Vec<u8> {
+    let (count, size) = if long { (0..8, 12..16) } else { (0..4, 5..8) };
+    let mut descriptor = vec![0; size.end];
+    set_be(&mut descriptor[count], config.blocks());
+    set_be(&mut descriptor[size], config.block_size.into());
+    descriptor
+}
+
+impl Unit {
+    pub(crate) fn mode_sense(&self, command: &Command) -> Result<Vec<u8>, Sense> {
+        const DBD: u8 = 0x08;
+        const LLBAA: u8 = 0x10;
+        const DPOFUA: u8 = 0x10;
+
+        let [_, flags, control_and_code, subcode, ..] = command.cdb;
+        let code = control_and_code & 0x3f;
+        let mut pages = match control_and_code >> 6 {
+            0 => pages(&self.config, self.settings),
+            1 => changeable_pages(&self.config),
+            2 => pages(&self.config, Settings::default()),
+            _ => return Err(Sense::SAVING_PARAMETERS_NOT_SUPPORTED),
+        };
+        pages.retain(|page| code == ALL_PAGES || address(page).0 == code);
+        if pages.is_empty() {
+            return Err(Sense::bad_cdb(2));
+        }
+        pages.retain(|page| subcode == ALL_SUBPAGES || address(page).1 == subcode);
+        if pages.is_empty() || code == ALL_PAGES && !matches!(subcode, 0 | ALL_SUBPAGES) {
+            return Err(Sense::bad_cdb(3));
+        }
+
+        let long = flags & (DBD | LLBAA) == LLBAA;
+        let descriptor = if flags & DBD == 0 {
+            block_descriptor(&self.config, long)
+        } else {
+            vec![]
+        };
+        let device = u8::from(self.is_write_protected()) << 7 | DPOFUA;
+        let (header, length_len) = if command.is_short() {
+            (vec![0, 0, device, descriptor.len() as u8], 1)
+        } else {
+            (
+                vec![0, 0, 0, device, long.into(), 0, 0, descriptor.len() as u8],
+                2,
+            )
+        };
+        let mut reply = [header, descriptor, pages.concat()].concat();
+        let len = reply.len() - length_len;
+        set_be(&mut reply[..length_len], len as u64);
+        Ok(reply)
+    }
+
+    /// Applies the whole list or none of it.
+    pub(crate) fn mode_select(
+        &mut self,
+        command: &Command,
+        data: &mut dyn DataOut,
+        store: &mut impl Store,
+    ) -> Result<(), Sense> {
+        const PAGE_FORMAT: u8 = 0x10;
+
+        let list = receive(
+            data,
+            command.field(if command.is_short() { 4..5 } else { 7..9 }),
+        )?;
+        if list.is_empty() {
+            return Ok(());
+        }
+        let mut at = self.check_header(&list, command.is_short())?;
+        if at < list.len() && command.cdb[1] & PAGE_FORMAT == 0 {
+            return Err(Sense::bad_cdb(1));
+        }
+        let mut settings = self.settings;
+        while at < list.len() {
+            let page = self.check_page(&list, at)?;
+            match address(page).0 {
+                CACHING => settings.write_through = self.config.write_cache && page[2] & WCE == 0,
+                CONTROL => {
+                    settings.descriptor_sense = page[2] & D_SENSE != 0;
+                    settings.write_protect = page[4] & SWP != 0;
+                }
+                _ => {}
+            }
+            at += page.len();
+        }
+        // Cached writes reach the medium before the cache goes or the medium is protected.
+        if settings.write_through && !self.settings.write_through
+            || settings.write_protect && !self.settings.write_protect
+        {
+            store.flush()?;
+        }
+        self.settings = settings;
+        Ok(())
+    }
+
+    /// Accepts a header whose block descriptor, if any, keeps the geometry. Returns where pages start.
+    fn check_header(&self, list: &[u8], short: bool) -> Result<usize, Sense> {
+        let (start, long, len) = match *list {
+            [_, _, _, len, ..] if short => (4, false, len.into()),
+            [_, _, _, _, flags, _, high, low, ..] => (8, flags & 1 != 0, be(&[high, low]) as usize),
+            _ => return Err(Sense::PARAMETER_LIST_LENGTH_ERROR),
+        };
+        let sent = list
+            .get(start..start + len)
+            .ok_or(Sense::PARAMETER_LIST_LENGTH_ERROR)?;
+        let current = block_descriptor(&self.config, long);
+        // The first half is the block count, where zero means no change.
+        let half = current.len() / 2;
+        let unchanged = sent.is_empty()
+            || sent == current
+            || len == current.len() && is_zero(&sent[..half]) && sent[half..] == current[half..];
+        if unchanged {
+            Ok(start + len)
+        } else {
+            Err(Sense::bad_parameter(start))
+        }
+    }
+
+    /// The page at `at`, if it is one of ours and differs only in changeable bits.
+    fn check_page<'a>(&self, list: &'a [u8], at: usize) -> Result<&'a [u8], Sense> {
+        let rest = &list[at..];
+        if rest.len() < 2 {
+            return Err(Sense::PARAMETER_LIST_LENGTH_ERROR);
+        }
+        let (current, mask) = pages(&self.config, self.settings)
+            .into_iter()
+            .zip(changeable_pages(&self.config))
+            .find(|(page, _)| address(page) == address(rest))
+            .ok_or(Sense::bad_parameter(at))?;
+        // Byte 0 has matched but for PS, which initiators often echo.
+        let (.., header_len) = address(rest);
+        let free_bits = |i: usize| if i < header_len { 0 } else { mask[i] };
+        let differs = |&i: &usize| (rest[i] ^ current[i]) & !free_bits(i) != 0;
+        if let Some(byte) = (1..current.len().min(rest.len())).find(differs) {
+            return Err(Sense::bad_parameter(at + byte));
+        }
+        rest.get(..current.len())
+            .ok_or(Sense::PARAMETER_LIST_LENGTH_ERROR)
+    }
+}
