@@ -21,6 +21,17 @@ have_kvm() {
   [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo
 }
 
+# Loads the modules if the host's kernel has them.
+host_has_tcmu() {
+  local module
+  for module in target_core_user tcm_loop iscsi_target_mod; do
+    [[ -d /sys/module/$module ]] && continue
+    PATH=$PATH:/usr/sbin:/sbin modinfo "$module" &>/dev/null && as_root modprobe "$module" || return
+  done
+  # A container sees the modules and not the devices that they make.
+  ! systemd-detect-virt --quiet --container 2>/dev/null && [[ ! -e /.dockerenv && ! -e /run/.containerenv ]]
+}
+
 as_root() { # COMMAND...
   if ((EUID == 0)); then
     "$@"
@@ -53,6 +64,10 @@ package_of() { # MANAGER TOOL
     dnf:shellcheck | zypper:shellcheck) echo ShellCheck ;;
     dnf:targetcli) echo targetcli ;;
     *:targetcli) echo targetcli-fb ;;
+    apt-get:iscsi-inq) echo libiscsi-bin ;;
+    pacman:iscsi-inq) echo libiscsi ;;
+    *:iscsi-inq) echo libiscsi-utils ;;
+    apt-get:python-venv) echo python3-venv ;;
     pacman:python3) echo python ;;
     apt-get:dbus-send) echo dbus ;;
     *:mke2fs | *:mkfs.ext4) echo e2fsprogs ;;

@@ -1,0 +1,48 @@
+# Reads the guest tests' names and marks, and prints "KERNEL INIT SECONDS SPOILS FILE NAME" for each run.
+# Takes the variables `long` and `only` (a kernel), and PATTERN from the environment.
+
+function refuse(why) {
+  printf "tests/guest/%s.sh:%d: %s\n", file, FNR, why >"/dev/stderr"
+  exit 2
+}
+
+function runs_on(kernel) {
+  if (only != "" && only != kernel) return 0
+  if ("6.12" in marks || "6.1" in marks) return kernel in marks
+  return kernel == "6.12" || only != "" || long || "main" in marks
+}
+
+function select(kernel) {
+  if (!runs_on(kernel)) return
+  print kernel, ("systemd" in marks ? "systemd" : "plain"), (seconds ? seconds : 120) * (long ? 5 : 1),
+    ("systemd" in marks || "spoils" in marks), file, name
+}
+
+FNR == 1 {
+  file = FILENAME
+  gsub(/^\.\/|\.sh$/, "", file)
+}
+
+/^# marks:/ {
+  for (i = 3; i <= NF; i++) {
+    if ($i ~ /^timeout=[0-9]+$/) seconds = substr($i, 9) + 0
+    else if ($i ~ /^(main|long|systemd|spoils|6\.12|6\.1)$/) marks[$i] = 1
+    else refuse("unknown mark " $i)
+  }
+}
+
+/^(function +)?test_[^ =]* *[({]/ {
+  if ($0 !~ /^test_[A-Za-z0-9_]+\(\)/) refuse("a test starts with test_NAME(), in letters, digits and _")
+  name = substr($0, 6, index($0, "(") - 6)
+  if (seen[file, name]++) refuse("a second test_" name)
+  if ((long || !("long" in marks)) && (ENVIRON["PATTERN"] == "" || (file "/" name) ~ ENVIRON["PATTERN"] ||
+      ("test_" name) ~ ("^(" ENVIRON["PATTERN"] ")$"))) {
+    select("6.12")
+    select("6.1")
+  }
+}
+
+!/^#/ {
+  split("", marks)
+  seconds = 0
+}
