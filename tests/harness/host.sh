@@ -68,6 +68,11 @@ package_of() { # MANAGER TOOL
     pacman:iscsi-inq) echo libiscsi ;;
     *:iscsi-inq) echo libiscsi-utils ;;
     apt-get:python-venv) echo python3-venv ;;
+    dnf:iscsiadm) echo iscsi-initiator-utils ;;
+    *:iscsiadm) echo open-iscsi ;;
+    apt-get:perf) echo linux-perf ;;
+    apt-get:nbd-client) echo nbd-client ;;
+    *:nbd-client) echo nbd ;;
     pacman:python3) echo python ;;
     apt-get:dbus-send) echo dbus ;;
     *:mke2fs | *:mkfs.ext4) echo e2fsprogs ;;

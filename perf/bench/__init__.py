@@ -1,0 +1,1 @@
+"""The benchmarks behind perf/run. `catalog` says what is measured."""

@@ -1,0 +1,101 @@
+"""How each kind of subject makes a disk. Every maker leaves its clean-up on `undo`."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from . import fio, lio
+from .rig import Disk, Rig
+from .system import MIB, Failure, run, stop, wait_for
+
+Maker = Callable[[Rig, ExitStack, int], Disk]
+
+# What targetcli-scripts/create-backstore sets.
+OUR_SETTINGS = "hw_max_sectors=2048,data_pages_per_blk=32,cmd_ring_size_mb=1,nl_reply_supported=-1"
+
+
+def ours(*flags: str, after: str = "") -> Maker:
+    def make(rig: Rig, undo: ExitStack, size: int) -> Disk:
+        disk = rig.create(undo, size, *flags)
+        if after:
+            assert rig.process
+            run("sh", "-ec", after, env=os.environ | {"DISK": str(disk.device), "DAEMON_PID": str(rig.process.pid)})
+        return disk
+
+    return make
+
+
+def eighth_clone(rig: Rig, undo: ExitStack, size: int) -> Disk:
+    """Each generation rewrites scattered blocks, so the last one's data comes from all of them."""
+    disk = rig.create(undo, size)
+    fio.fill([rig.private_node(disk.device)])
+    for generation in range(8):
+        with open(rig.private_node(disk.device), "r+b", buffering=0) as device:
+            for offset in range(generation * 4096, size, MIB):
+                os.pwrite(device.fileno(), os.urandom(4096), offset)
+            os.fsync(device.fileno())
+        disk = rig.clone(undo, disk)
+    return disk
+
+
+def user_backstore(rig: Rig, undo: ExitStack, handler: str, control: str) -> Disk:
+    backstore = lio.make_backstore(undo, "user", rig.new_name(), control)
+    rig.await_handler(handler, backstore)
+    return Disk(lio.attach_loop(undo, backstore), backstore)
+
+
+def tcmu_runner(settings: str = "") -> Maker:
+    """The packaged tcmu-runner has no file handler, and its qcow handler serves raw files."""
+
+    def make(rig: Rig, undo: ExitStack, size: int) -> Disk:
+        control = f"dev_config=qcow/{rig.new_file(undo, size)},dev_size={size},{settings}"
+        return user_backstore(rig, undo, "tcmu-runner", control)
+
+    return make
+
+
+def null_handler(rig: Rig, undo: ExitStack, size: int) -> Disk:
+    return user_backstore(rig, undo, "null-handler", f"dev_config=null/x,dev_size={size},{OUR_SETTINGS}")
+
+
+def lio_ramdisk(rig: Rig, undo: ExitStack, size: int) -> Disk:
+    backstore = lio.make_backstore(undo, "rd_mcp", rig.new_name(), f"rd_pages={size // os.sysconf('SC_PAGESIZE')}")
+    return Disk(lio.attach_loop(undo, backstore), backstore)
+
+
+def lio_fileio(rig: Rig, undo: ExitStack, size: int) -> Disk:
+    control = f"fd_dev_name={rig.new_file(undo, size)},fd_dev_size={size},fd_buffered_io=1"
+    backstore = lio.make_backstore(undo, "fileio", rig.new_name(), control)
+    return Disk(lio.attach_loop(undo, backstore), backstore)
+
+
+def loop(rig: Rig, undo: ExitStack, size: int) -> Disk:
+    run("modprobe", "loop")
+    device = run("losetup", "--find", "--show", rig.new_file(undo, size))
+    undo.callback(run, "losetup", "--detach", device)
+    return Disk(Path(device))
+
+
+def scsi_debug(rig: Rig, undo: ExitStack, size: int) -> Disk:
+    if Path("/sys/module/scsi_debug").exists():
+        raise Failure("scsi_debug is loaded already, and all of its disks share one size")
+    # Its default is to hold each command for a timer tick, which would be no contest.
+    run("modprobe", "scsi_debug", f"dev_size_mb={size // MIB}", "delay=0")
+    undo.callback(run, "modprobe", "--remove", "scsi_debug")
+    return Disk(lio.block_device("scsi_debug", "bus/pseudo/drivers/scsi_debug/adapter*/host*/target*/*/block/*"))
+
+
+def nbdkit(sockets: int) -> Maker:
+    def make(rig: Rig, undo: ExitStack, size: int) -> Disk:
+        run("modprobe", "nbd")
+        socket, ready = rig.scratch / rig.new_name(), rig.scratch / rig.new_name()
+        undo.callback(stop, rig.spawn("nbdkit", "--foreground", "-U", socket, "-P", ready, "memory", str(size)))
+        wait_for("nbdkit", ready.exists)
+        free = (path for path in sorted(Path("/sys/block").glob("nbd*"), reverse=True) if not (path / "pid").exists())
+        device = Path("/dev", next(free).name)
+        run("nbd-client", "-unix", socket, device, "-connections", str(sockets))
+        undo.callback(run, "nbd-client", "-d", device)
+        return Disk(device)
+
+    return make
