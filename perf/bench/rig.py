@@ -59,9 +59,9 @@ class Rig:
         return path
 
     def spawn(self, *command: str | Path) -> subprocess.Popen[bytes]:
-        """Starts a server in a session of its own, so that it outlives a Ctrl-C until its disks are gone."""
+        """Starts a server in a process group of its own, so that it outlives a Ctrl-C until its disks are gone."""
         with (self.scratch / f"{Path(command[0]).name}.log").open("wb") as log:
-            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=os.setpgrp)
 
     def check_alive(self, process: subprocess.Popen[bytes], program: str) -> None:
         if process.poll() is not None:
