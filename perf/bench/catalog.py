@@ -74,6 +74,11 @@ SUBJECTS = [
     Subject("fileio", "LIO's fileio on tmpfs, in the kernel", disks.lio_fileio),
     Subject("loop", "a loop device on tmpfs", disks.loop),
     Subject("scsi_debug", "scsi_debug with delay=0", disks.scsi_debug),
+    Subject("ublk", "tcmu-mem through ublk", disks.ours("--via", "ublk"), Daemon()),
+    Subject("libublk", "libublk's ramdisk example", disks.libublk),
+    Subject("nbd-1", "tcmu-mem through NBD, 1 socket", disks.ours("--via", "nbd", "--sockets", "1"), Daemon()),
+    Subject("nbd-2", "tcmu-mem through NBD, 2 sockets", disks.ours("--via", "nbd", "--sockets", "2"), Daemon()),
+    Subject("nbd-4", "tcmu-mem through NBD, 4 sockets", disks.ours("--via", "nbd", "--sockets", "4"), Daemon()),
     Subject("nbdkit", "nbdkit's memory plugin, 4 sockets", disks.nbdkit(4)),
     Subject("unbatched", "tcmu-mem with a doorbell a command", disks.ours(), Daemon(flags=("--batch", "1"))),
     Subject("unpolled", "tcmu-mem without polling", disks.ours(), Daemon(flags=("--poll", "0"))),
@@ -88,11 +93,12 @@ MAIN_JOBS = ("deep", "qd1", "1M")
 
 COMPARISONS = {
     "peers": Comparison(
-        (OURS, "runner", "null", "runner-tuned", "ramdisk", "fileio", "loop", "scsi_debug"),
+        (OURS, "runner", "null", "runner-tuned", "ramdisk", "fileio", "loop", "scsi_debug")
+        + ("ublk", "libublk", "nbd-1:deep", "nbd-2:deep", "nbd-4", "nbdkit"),
         MAIN_JOBS,
     ),
     "workloads": Comparison(
-        (OURS, "runner", "ramdisk"),
+        (OURS, "runner", "ramdisk:xfs,iscsi"),
         ("first-4k", "first-1M", "xfs", "iscsi", "disks-1", "disks-2", "disks-8", "quiet"),
     ),
     "settings": Comparison((OURS, "deadline", "unbatched:deep", "unpolled"), ("deep", "qd1")),
@@ -114,6 +120,9 @@ TARGETS = [
     Target("wall", "runner", OURS, "deep", 1, "p99.9_us"),
     Target("wall", OURS, "runner", "quiet", 1),
     Target("icount", OURS, "unbatched", "deep", 10, "commands_a_doorbell"),
+    Target("icount", "ublk", "ramdisk", "deep", 1.25),
+    Target("icount", "ublk", "libublk", "deep", 1),
+    Target("icount", "nbd-4", "nbdkit", "deep", 1.25),
     Target("icount", "large", OURS, "deep", 1 / 1.05),
     Target("icount", "idle-20", "idle-2", "deep", 1 / 1.05),
     Target("icount", "clone-8", OURS, "read", 1 / 1.05),

@@ -16,7 +16,7 @@ from .plan import Plan, Results, Variant, variant_subject
 from .system import PROJECT, Failure, say
 
 PARTS = [*COMPARISONS, *COSTS]
-SECONDS = {"icount": 0.25, "wall": 0.8}
+SECONDS = {"icount": 0.2, "wall": 0.7}
 NATIVE_SECONDS = 2.0
 ABOUT = """\
 Measures tcmu-mem beside its peers: on this machine if its kernel has TCMU, else in a guest, where it counts
@@ -146,6 +146,8 @@ def measure(request: Plan, options: argparse.Namespace) -> Results:
             if "binary" in variant:
                 shutil.copy(variant["binary"], programs / f"{OURS}-{variant['name']}")
                 variant["binary"] = f"{OURS}-{variant['name']}"
+        if "libublk" in names_in(request):
+            machines.build_libublk(programs)
         if native:
             machines.install_for(names_in(request))
         kernel = None if native else options.kernel or "6.12"

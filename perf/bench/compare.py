@@ -28,7 +28,8 @@ def rounds(plan: Plan, part: str, subject: Subject, job: Job) -> int:
         return plan.rounds or 5
     # Instruction counts repeat closely, so only those that decide a headline target are taken again.
     targets = (target for target in catalog.TARGETS if target.measure == "icount" and target.job == job.name)
-    return 3 if part == "peers" and any(subject.name in (target.subject, target.peer) for target in targets) else 1
+    decides = any(subject.name in (target.subject, target.peer) for target in targets)
+    return 3 if decides and part == "peers" else 1
 
 
 def take_turn(stage: Stage, subject: Subject, job: Job, seconds: float) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 
 from . import fio, lio
@@ -84,6 +85,14 @@ def scsi_debug(rig: Rig, undo: ExitStack, size: int) -> Disk:
     run("modprobe", "scsi_debug", f"dev_size_mb={size // MIB}", "delay=0")
     undo.callback(run, "modprobe", "--remove", "scsi_debug")
     return Disk(lio.block_device("scsi_debug", "bus/pseudo/drivers/scsi_debug/adapter*/host*/target*/*/block/*"))
+
+
+def libublk(rig: Rig, undo: ExitStack, size: int) -> Disk:
+    run("modprobe", "ublk_drv")
+    number = next(number for number in count() if not Path(f"/dev/ublkc{number}").exists())
+    run("libublk-ramdisk", "add", str(number), str(size // MIB))
+    undo.callback(run, "libublk-ramdisk", "del", str(number))
+    return Disk(lio.block_device("libublk's device", f"block/ublkb{number}"))
 
 
 def nbdkit(sockets: int) -> Maker:

@@ -34,6 +34,11 @@ def build(profile: str, folder: Path) -> None:
         raise Failure("the build failed; see above")
 
 
+def build_libublk(folder: Path) -> None:
+    if subprocess.run([PROJECT / "perf/build-libublk", folder]).returncode:
+        say("perf: going on without libublk")
+
+
 def carry_out(plan: Plan, programs: Path, kernel: str | None) -> Results:
     """Runs the plan in a guest with that kernel, or here without one."""
     with tempfile.TemporaryDirectory() as name:

@@ -73,6 +73,9 @@ package_of() { # MANAGER TOOL
     apt-get:perf) echo linux-perf ;;
     apt-get:nbd-client) echo nbd-client ;;
     *:nbd-client) echo nbd ;;
+    apt-get:libclang) echo libclang-dev ;;
+    pacman:libclang) echo clang ;;
+    *:libclang) echo clang-devel ;;
     pacman:python3) echo python ;;
     apt-get:dbus-send) echo dbus ;;
     *:mke2fs | *:mkfs.ext4) echo e2fsprogs ;;
