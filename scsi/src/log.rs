@@ -87,7 +87,8 @@ fn page(code: u8, config: &Config, counters: &Counters) -> Option<Vec<Parameter>
         0x19 => {
             let received = config.blocks_in(counters.bytes_written);
             let transmitted = config.blocks_in(counters.bytes_read);
-            // The last four are times and weights, which are not kept.
+            // No times are kept. The page must still have their fields, the idle time and the
+            // length of the interval that they count, which is zero.
             let fields = [
                 counters.reads,
                 counters.writes,
@@ -98,7 +99,11 @@ fn page(code: u8, config: &Config, counters: &Counters) -> Option<Vec<Parameter>
                 0,
                 0,
             ];
-            vec![(1, COUNTER, fields.map(u64::to_be_bytes).concat())]
+            vec![
+                (1, COUNTER, fields.map(u64::to_be_bytes).concat()),
+                (2, COUNTER, vec![0; 8]),
+                (3, BINARY_LIST, vec![0; 8]),
+            ]
         }
         _ => return None,
     })

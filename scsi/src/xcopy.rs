@@ -132,20 +132,18 @@ impl Unit {
 
     /// Reads the target descriptor found at byte `at` of the list.
     fn is_this_disk(&self, target: &[u8], at: usize) -> Result<bool, Sense> {
-        const NUL: u8 = 0x20;
-
         if target[0] != IDENTIFICATION_TARGET {
             return Err(Sense::UNSUPPORTED_TARGET_DESCRIPTOR);
         }
         if target.len() < TARGET_LEN {
             return Err(Sense::PARAMETER_LIST_LENGTH_ERROR);
         }
-        // Anything but a block device, named the usual way.
-        if target[1] & !NUL != 0 {
+        // The device type must be a disk's. SPC-4 ignores the bits above it, LU ID TYPE and NUL.
+        if target[1] & 0x1f != 0 {
             return Err(Sense::bad_parameter(at + 1));
         }
         let is_binary_naa = target[4] & 0x0f == 1 && target[5] & 0x3f == 3 && target[7] == 16;
-        if target[1] & NUL != 0 || !is_binary_naa || target[8..24] != self.config.identity.naa() {
+        if !is_binary_naa || target[8..24] != self.config.identity.naa() {
             return Ok(false);
         }
         // Some initiators leave the block length at zero.

@@ -52,7 +52,7 @@ fn a_bad_list_copies_nothing() {
         (1, 0x08, Sense::INVALID_FIELD_IN_PARAMETER_LIST),
         (11, 29, Sense::PARAMETER_LIST_LENGTH_ERROR),
         (16, 0xe0, Sense::UNSUPPORTED_TARGET_DESCRIPTOR),
-        (17, 0x20, Sense::UNREACHABLE_COPY_TARGET),
+        (17, 0x01, Sense::INVALID_FIELD_IN_PARAMETER_LIST),
         (46, 0x10, Sense::INVALID_FIELD_IN_PARAMETER_LIST),
         (48, 0x00, Sense::UNSUPPORTED_SEGMENT_DESCRIPTOR),
         (55, 0x01, Sense::UNREACHABLE_COPY_TARGET),
