@@ -2,6 +2,7 @@
 
 use crate::command::Command;
 use crate::data::{be, framed, is_zero, receive, set_be};
+use crate::settings::Modes;
 use crate::{Config, DataOut, Sense, Store, Unit};
 
 const CACHING: u8 = 0x08;
@@ -15,39 +16,6 @@ const WCE: u8 = 0x04;
 const D_SENSE: u8 = 0x04;
 const SWP: u8 = 0x08;
 
-/// What MODE SELECT can change. It lasts until a reset, so a server that restarts should keep it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Settings {
-    pub(crate) descriptor_sense: bool,
-    pub(crate) write_protect: bool,
-    /// The initiator has turned the write cache off.
-    pub(crate) write_through: bool,
-}
-
-impl Settings {
-    /// A stable encoding, in which the default is 0.
-    #[inline]
-    pub fn to_bits(self) -> u32 {
-        u32::from(self.descriptor_sense)
-            | u32::from(self.write_protect) << 1
-            | u32::from(self.write_through) << 2
-    }
-
-    /// The inverse of [`Settings::to_bits`]. Unknown bits are ignored.
-    pub fn from_bits(bits: u32) -> Settings {
-        Settings {
-            descriptor_sense: bits & 1 != 0,
-            write_protect: bits & 2 != 0,
-            write_through: bits & 4 != 0,
-        }
-    }
-
-    /// Whether software write protect is on.
-    pub fn write_protect(self) -> bool {
-        self.write_protect
-    }
-}
-
 /// The page code, the subpage code and the header's length.
 fn address(page: &[u8]) -> (u8, u8, usize) {
     if page[0] & SPF == 0 {
@@ -57,20 +25,20 @@ fn address(page: &[u8]) -> (u8, u8, usize) {
     }
 }
 
-fn pages(config: &Config, settings: Settings) -> Vec<Vec<u8>> {
+fn pages(config: &Config, modes: Modes) -> Vec<Vec<u8>> {
     let blank = |code: u8, len: u8| [vec![code, len], vec![0; len.into()]].concat();
     let bit = |on: bool, bit: u8| if on { bit } else { 0 };
 
     let error_recovery = blank(0x01, 10);
 
     let mut caching = blank(CACHING, 18);
-    caching[2] = bit(config.write_cache && !settings.write_through, WCE);
+    caching[2] = bit(config.write_cache && !modes.write_through, WCE);
     caching[12] = 0x20; // DRA: no read-ahead
 
     let mut control = blank(CONTROL, 10);
-    control[2] = 0x02 | bit(settings.descriptor_sense, D_SENSE); // GLTSD: logs are not saved
+    control[2] = 0x02 | bit(modes.descriptor_sense, D_SENSE); // GLTSD: logs are not saved
     control[3] = 0x10; // commands may be reordered
-    control[4] = bit(settings.write_protect, SWP);
+    control[4] = bit(modes.write_protect, SWP);
     control[5] = bit(config.behind_lio, 0x40); // TAS, as LIO does by default
     control[8..10].fill(0xff); // BUSY may last any time
 
@@ -87,10 +55,10 @@ fn pages(config: &Config, settings: Settings) -> Vec<Vec<u8>> {
 
 /// The pages with a one for each bit that some setting moves.
 fn changeable_pages(config: &Config) -> Vec<Vec<u8>> {
-    let mut masks = pages(config, Settings::default());
+    let mut masks = pages(config, Modes::default());
     for (mask, moved) in masks
         .iter_mut()
-        .zip(pages(config, Settings::from_bits(u32::MAX)))
+        .zip(pages(config, Modes::from_bits(u32::MAX)))
     {
         let (.., header_len) = address(mask);
         mask.iter_mut()
@@ -114,14 +82,15 @@ impl Unit {
         const DBD: u8 = 0x08;
         const LLBAA: u8 = 0x10;
         const DPOFUA: u8 = 0x10;
+        const SAVEABLE: u8 = 0x80;
 
         let [_, flags, control_and_code, subcode, ..] = command.cdb;
         let code = control_and_code & 0x3f;
         let mut pages = match control_and_code >> 6 {
-            0 => pages(&self.config, self.settings),
+            0 => pages(&self.config, self.settings.current),
             1 => changeable_pages(&self.config),
-            2 => pages(&self.config, Settings::default()),
-            _ => return Err(Sense::SAVING_PARAMETERS_NOT_SUPPORTED),
+            2 => pages(&self.config, Modes::default()),
+            _ => pages(&self.config, self.settings.saved),
         };
         pages.retain(|page| code == ALL_PAGES || address(page).0 == code);
         if pages.is_empty() {
@@ -131,6 +100,8 @@ impl Unit {
         if pages.is_empty() || code == ALL_PAGES && !matches!(subcode, 0 | ALL_SUBPAGES) {
             return Err(Sense::bad_cdb(3));
         }
+
+        pages.iter_mut().for_each(|page| page[0] |= SAVEABLE);
 
         let long = flags & (DBD | LLBAA) == LLBAA;
         let descriptor = if flags & DBD == 0 {
@@ -161,11 +132,13 @@ impl Unit {
         store: &mut impl Store,
     ) -> Result<(), Sense> {
         const PAGE_FORMAT: u8 = 0x10;
+        const SAVE_PAGES: u8 = 0x01;
 
         let list = receive(
             data,
             command.field(if command.is_short() { 4..5 } else { 7..9 }),
         )?;
+        // Not even a save: a command without data may come from a fenced initiator.
         if list.is_empty() {
             return Ok(());
         }
@@ -173,26 +146,29 @@ impl Unit {
         if at < list.len() && command.cdb[1] & PAGE_FORMAT == 0 {
             return Err(Sense::bad_cdb(1));
         }
-        let mut settings = self.settings;
+        let mut modes = self.settings.current;
         while at < list.len() {
             let page = self.check_page(&list, at)?;
             match address(page).0 {
-                CACHING => settings.write_through = self.config.write_cache && page[2] & WCE == 0,
+                CACHING => modes.write_through = self.config.write_cache && page[2] & WCE == 0,
                 CONTROL => {
-                    settings.descriptor_sense = page[2] & D_SENSE != 0;
-                    settings.write_protect = page[4] & SWP != 0;
+                    modes.descriptor_sense = page[2] & D_SENSE != 0;
+                    modes.write_protect = page[4] & SWP != 0;
                 }
                 _ => {}
             }
             at += page.len();
         }
         // Cached writes reach the medium before the cache goes or the medium is protected.
-        if settings.write_through && !self.settings.write_through
-            || settings.write_protect && !self.settings.write_protect
+        if modes.write_through && !self.settings.current.write_through
+            || modes.write_protect && !self.settings.current.write_protect
         {
             store.flush()?;
         }
-        self.settings = settings;
+        self.settings.current = modes;
+        if command.cdb[1] & SAVE_PAGES != 0 {
+            self.settings.saved = modes;
+        }
         Ok(())
     }
 
@@ -225,7 +201,7 @@ impl Unit {
         if rest.len() < 2 {
             return Err(Sense::PARAMETER_LIST_LENGTH_ERROR);
         }
-        let (current, mask) = pages(&self.config, self.settings)
+        let (current, mask) = pages(&self.config, self.settings.current)
             .into_iter()
             .zip(changeable_pages(&self.config))
             .find(|(page, _)| address(page) == address(rest))

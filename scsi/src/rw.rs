@@ -23,7 +23,7 @@ impl Unit {
         fua: bool,
         store: &mut impl Store,
     ) -> Result<(), Sense> {
-        if (fua | self.settings.write_through) && span.len > 0 {
+        if (fua | self.settings.current.write_through) && span.len > 0 {
             store.persist(span.offset, span.len)?;
         }
         Ok(())

@@ -142,14 +142,14 @@ impl Unit {
             Some(sense) if op.needs_medium() => Err(sense),
             _ if !op.changes_data() => Ok(()),
             _ if self.config.read_only => Err(Sense::WRITE_PROTECTED),
-            _ if self.settings.write_protect => Err(Sense::SOFTWARE_WRITE_PROTECTED),
+            _ if self.settings.current.write_protect => Err(Sense::SOFTWARE_WRITE_PROTECTED),
             _ => Ok(()),
         }
     }
 
     #[inline]
     pub(crate) fn is_write_protected(&self) -> bool {
-        self.config.read_only | self.settings.write_protect
+        self.config.read_only | self.settings.current.write_protect
     }
 
     /// The only way from blocks to bytes, so that no range reaches the store unchecked.
@@ -169,7 +169,7 @@ impl Unit {
     /// `out`, and returns the data's length.
     pub fn encode_sense(&self, sense: Sense, out: &mut [u8; 96]) -> usize {
         sense.encode(
-            self.settings.descriptor_sense && !sense.is_always_fixed(),
+            self.settings.current.descriptor_sense && !sense.is_always_fixed(),
             out,
         )
     }
@@ -204,12 +204,12 @@ impl Unit {
         self.not_ready = sense;
     }
 
-    /// A logical unit reset: settings return to their defaults and held copy results go.
+    /// A logical unit reset: settings return to their saved values and held copy results go.
     ///
     /// It raises nothing, because LIO tells each initiator itself. Under another transport, follow
     /// it with [`Attention::Reset`].
     pub fn reset(&mut self) {
-        self.settings = Settings::default();
+        self.settings.current = self.settings.saved;
         self.copies = HeldResults::default();
     }
 

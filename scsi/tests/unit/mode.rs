@@ -4,7 +4,7 @@ use scsi::{Config, Sense, Settings};
 
 use crate::rig::*;
 
-const CONTROL: &str = "0a 0a 02 10 00 40 0000 ffff 0000";
+const CONTROL: &str = "8a 0a 02 10 00 40 0000 ffff 0000";
 
 /// Reads a page, flips `bits` in one byte of it, and sends it back.
 fn flip(rig: &mut Rig, page: u8, byte: usize, bits: u8) -> Outcome<()> {
@@ -29,11 +29,7 @@ fn headers_and_block_descriptors_have_the_standard_layout() {
     assert_eq!(rig.ask("1a 08 3f 00 04 00"), Ok(hex("3b 00 10 00")));
     assert_eq!(
         rig.ask("1a 08 4a 00 ff 00").unwrap()[4..],
-        hex("0a 0a 04 00 08 00 0000 0000 0000")
-    );
-    assert_eq!(
-        rig.ask("1a 08 ca 00 ff 00"),
-        fails(Sense::SAVING_PARAMETERS_NOT_SUPPORTED)
+        hex("8a 0a 04 00 08 00 0000 0000 0000")
     );
     for missing in ["19 00", "0a 01", "3f 02"] {
         assert_eq!(
@@ -86,7 +82,7 @@ fn all_pages_can_be_sent_back_but_one_bad_page_spoils_the_list() {
         fails(Sense::PARAMETER_LIST_LENGTH_ERROR)
     );
     assert_eq!(
-        rig.send("15 11 0000 10 00", &list),
+        rig.send("15 00 0000 10 00", &list),
         fails(Sense::INVALID_FIELD_IN_CDB)
     );
     let new_block_size = hex("00000008 00000000 00001000");
@@ -114,6 +110,21 @@ fn software_write_protect_outlives_a_restart_and_ends_at_a_reset() {
     );
     rig.unit.reset();
     assert_eq!(write(&mut rig), Ok(()));
+}
+
+#[test]
+fn a_reset_returns_to_the_saved_values() {
+    let protected = hex("00000000  0a 0a 02 10 08 40 0000 ffff 0000");
+    let mut rig = Rig::new();
+    rig.send("15 11 0000 10 00", &protected).unwrap();
+    flip(&mut rig, 0x0a, 4, 0x08).unwrap();
+    assert!(!rig.unit.settings().write_protect());
+    assert_eq!(rig.ask("1a 08 ca 00 ff 00").unwrap()[5..], protected[5..]);
+
+    rig.unit
+        .restore(Settings::from_bits(rig.unit.settings().to_bits()));
+    rig.unit.reset();
+    assert!(rig.unit.settings().write_protect());
 }
 
 #[test]
