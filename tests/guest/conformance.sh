@@ -1,0 +1,56 @@
+# shellcheck shell=bash
+# libiscsi's tests. Each pass has a list of the tests that may be other than clean, with the reasons.
+
+CONFORMANCE=$PROJECT/tests/conformance
+
+run_pass() { # EXCEPTIONS RUN-SUITES-ARGUMENT...
+  "$CONFORMANCE/run-suites" "${@:2}" >log
+  "$CONFORMANCE/score" --exceptions "$CONFORMANCE/$1.exceptions" <log
+}
+
+# marks: timeout=600
+test_every_suite() {
+  local url
+  url=$(tcmu-mem create d --size 256M --physical 4096 --via iscsi)
+  run_pass default all "$url"
+}
+
+# marks: timeout=300
+test_allow_erase() {
+  local url
+  url=$(tcmu-mem create d --size 64M --physical 4096 --allow-erase --via iscsi)
+  run_pass allow-erase 'SCSI.(Sanitize|WriteSame16)' --allow-sanitize "$url"
+}
+
+# marks: timeout=300
+test_two_paths() {
+  local first second
+  first=$(tcmu-mem create d --size 16M --via iscsi)
+  second=$(tcmu-mem attach d --via iscsi)
+  run_pass two-paths SCSI.MultipathIO "$first" "$second"
+}
+
+test_read_only() {
+  local url
+  url=$(tcmu-mem create d --size 16M --read-only --via iscsi)
+  run_pass read-only SCSI.ReadOnly "$url"
+}
+
+test_the_scorer_sees_skips_failures_and_missing_tests() {
+  cat >log <<'LOG'
+Planned: S.Crashed
+Suite: S
+  Test: Clean ...passed    [SKIPPED] said by the clean-up, after the verdict
+  Test: Skipped ...    [SKIPPED] not implemented
+passed
+  Test: Failed ...    [FAILED] wrong sense
+FAILED
+LOG
+  assert_eq "$("$CONFORMANCE/score" <log)" '1 clean, 2 failed, 1 skipped of 4'
+  printf '%s\n' 'S.Skipped skipped why' 'S.*ed failed why' >right
+  "$CONFORMANCE/score" --exceptions right <log
+  for change in 1d 2d '1s/ skipped/ failed/' '1i S.Clean skipped why' '1i S.Gone failed why'; do
+    sed "$change" right >wrong
+    assert_fails "$CONFORMANCE/score" --exceptions wrong <log
+  done
+}
