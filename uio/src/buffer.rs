@@ -1,0 +1,70 @@
+//! A command's data, as a cursor over pieces that may be split at any byte.
+
+use crate::region::Region;
+use crate::ring::{Completion, Status};
+
+/// One iovec, already checked to lie in the data area.
+#[derive(Debug, Clone, Copy)]
+pub struct Segment {
+    pub offset: usize,
+    pub len: usize,
+}
+
+/// The initiator's buffer. The ring does not say which way the data goes: the CDB does.
+pub struct Buffer<'a> {
+    region: &'a mut Region,
+    current: Segment,
+    later: std::slice::Iter<'a, Segment>,
+    len: usize,
+    remaining: usize,
+}
+
+impl<'a> Buffer<'a> {
+    #[inline]
+    pub(crate) fn new(region: &'a mut Region, segments: &'a [Segment], len: usize) -> Self {
+        let mut later = segments.iter();
+        let current = later.next().copied().unwrap_or(Segment { offset: 0, len: 0 });
+        Buffer { region, current, later, len, remaining: len }
+    }
+
+    /// Bytes not yet taken.
+    #[inline]
+    pub fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    /// The next piece, of at most `max` bytes, to read or to fill whole. Empty at the end.
+    #[inline]
+    pub fn take(&mut self, max: usize) -> &mut [u8] {
+        if self.current.len == 0 {
+            match self.later.next() {
+                Some(segment) => self.current = *segment,
+                None => return &mut [],
+            }
+        }
+        let Segment { offset, len } = self.current;
+        let taken = len.min(max);
+        self.current = Segment { offset: offset + taken, len: len - taken };
+        self.remaining -= taken;
+        self.region.owned(offset, taken)
+    }
+
+    /// Ends the use of the buffer. The kernel reuses data pages without clearing them, so this zeroes
+    /// whatever the initiator could see and the handler has not filled.
+    #[inline]
+    pub fn finish(mut self, status: Status) -> Completion {
+        if self.remaining == 0 || status == Status::CheckCondition {
+            return Completion { status, read_len: 0 };
+        }
+        let read_len = (self.len - self.remaining) as u32;
+        self.zero_rest();
+        Completion { status, read_len }
+    }
+
+    #[cold]
+    fn zero_rest(&mut self) {
+        while self.remaining > 0 {
+            self.take(usize::MAX).fill(0);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The ring against the mock kernel.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use uio::mock::Kernel;
+use uio::{Command, Entry, SENSE_LEN, Status, TaskManagement};
+
+const NO_SENSE: [u8; SENSE_LEN] = [0; SENSE_LEN];
+
+fn next_command(kernel: &mut Kernel) -> Command {
+    let mut command = Command::default();
+    assert_eq!(kernel.ring().next_entry(&mut command), Ok(Some(Entry::Command)));
+    command
+}
+
+/// Fills the first `len` bytes of the buffer with the command's opcode.
+fn answer(kernel: &mut Kernel, command: &Command, mut len: usize, status: Status) {
+    let mut buffer = kernel.ring().buffer(command);
+    while len > 0 && buffer.remaining() > 0 {
+        let piece = buffer.take(len);
+        piece.fill(command.cdb()[0]);
+        len -= piece.len();
+    }
+    let completion = buffer.finish(status);
+    kernel.ring().complete(command, completion, &NO_SENSE).unwrap();
+}
+
+#[test]
+fn a_short_reply_is_measured_and_the_rest_zeroed() {
+    let mut kernel = Kernel::new(1000, 4096);
+    kernel.submit(&[0x12; 6], &[], &[63, 449]);
+    let command = next_command(&mut kernel);
+    answer(&mut kernel, &command, 96, Status::Good);
+    let reply = kernel.reap().remove(0);
+    assert_eq!(reply.read_len, Some(96));
+    assert_eq!(reply.data, [vec![0x12; 96], vec![0; 416]].concat());
+}
+
+#[test]
+fn a_busy_command_shows_no_stale_byte() {
+    let mut kernel = Kernel::new(1000, 4096);
+    kernel.submit(&[0x28; 10], &[], &[512]);
+    let command = next_command(&mut kernel);
+    answer(&mut kernel, &command, 0, Status::Busy);
+    let reply = kernel.reap().remove(0);
+    assert_eq!((reply.status, reply.data), (8, vec![0; 512]));
+}
+
+#[test]
+fn an_abort_passes_a_held_command() {
+    let mut kernel = Kernel::new(1000, 4096);
+    let id = kernel.submit(&[0x28; 10], &[], &[512]);
+    let held = next_command(&mut kernel);
+    kernel.abort(&[id], true);
+    let expected = Entry::TaskManagement(Box::new(TaskManagement { reset: true, aborted: vec![id] }));
+    assert_eq!(kernel.ring().next_entry(&mut Command::default()), Ok(Some(expected)));
+    assert!(kernel.reap().is_empty());
+    answer(&mut kernel, &held, 0, Status::Busy);
+    assert_eq!(kernel.reap()[0].id, id);
+}
+
+#[test]
+fn an_unknown_entry_is_flagged_and_skipped() {
+    let mut kernel = Kernel::new(1000, 4096);
+    kernel.abort(&[], false);
+    kernel.memory()[128] |= 7;
+    let id = kernel.submit(&[0; 6], &[], &[]);
+    assert_eq!(next_command(&mut kernel).id(), id);
+    assert_eq!(kernel.memory()[128 + 7], 1);
+}
+
+#[test]
+fn each_bad_offset_is_an_error() {
+    let (head, len_op, iovec_count, cdb_offset, iovec_base, iovec_len) = (12, 128, 136, 152, 176, 184);
+    for field in [head, len_op, iovec_count, cdb_offset, iovec_base, iovec_len] {
+        let mut kernel = Kernel::new(1000, 4096);
+        kernel.submit(&[0x28; 10], &[], &[512]);
+        kernel.memory()[field + 2] = 0x7F;
+        assert!(kernel.ring().next_entry(&mut Command::default()).is_err(), "byte {field}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn commands_complete_in_any_order_across_the_wrap(
+        steps in prop::collection::vec((1..=255u8, prop::collection::vec(0..300usize, 0..6), any::<prop::sample::Index>()), 1..80),
+    ) {
+        let mut kernel = Kernel::new(1304, 1 << 18);
+        let mut held = Vec::new();
+        for (opcode, split, choice) in steps {
+            let id = kernel.submit(&[opcode; 12], &[], &split);
+            held.push((next_command(&mut kernel), id, opcode, split.iter().sum::<usize>()));
+            if held.len() > 3 {
+                let (command, id, opcode, len) = held.swap_remove(choice.index(held.len()));
+                answer(&mut kernel, &command, len, Status::Good);
+                let replies: Vec<_> = kernel.reap().into_iter().map(|reply| (reply.id, reply.data)).collect();
+                prop_assert_eq!(replies, [(id, vec![opcode; len])]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_corrupt_ring_ends_in_an_error_or_runs_dry(damage in prop::collection::vec((12..700usize, any::<u8>()), 1..40)) {
+        let mut kernel = Kernel::new(1000, 4096);
+        for opcode in 0..3 {
+            kernel.submit(&[opcode; 10], &[], &[100, 200]);
+            kernel.abort(&[1, 2], false);
+        }
+        for (offset, byte) in damage {
+            kernel.memory()[offset] = byte;
+        }
+        let mut command = Command::default();
+        let mut entries = 0;
+        while let Ok(Some(entry)) = kernel.ring().next_entry(&mut command) {
+            entries += 1;
+            prop_assert!(entries <= 1000 / 8, "the reader goes round in circles");
+            if entry == Entry::Command {
+                answer(&mut kernel, &command, usize::MAX, Status::Good);
+            }
+        }
+    }
+}
