@@ -23,8 +23,17 @@ impl<'a> Buffer<'a> {
     #[inline]
     pub(crate) fn new(region: &'a mut Region, segments: &'a [Segment], len: usize) -> Self {
         let mut later = segments.iter();
-        let current = later.next().copied().unwrap_or(Segment { offset: 0, len: 0 });
-        Buffer { region, current, later, len, remaining: len }
+        let current = later
+            .next()
+            .copied()
+            .unwrap_or(Segment { offset: 0, len: 0 });
+        Buffer {
+            region,
+            current,
+            later,
+            len,
+            remaining: len,
+        }
     }
 
     /// Bytes not yet taken.
@@ -44,7 +53,10 @@ impl<'a> Buffer<'a> {
         }
         let Segment { offset, len } = self.current;
         let taken = len.min(max);
-        self.current = Segment { offset: offset + taken, len: len - taken };
+        self.current = Segment {
+            offset: offset + taken,
+            len: len - taken,
+        };
         self.remaining -= taken;
         self.region.owned(offset, taken)
     }
@@ -54,7 +66,10 @@ impl<'a> Buffer<'a> {
     #[inline]
     pub fn finish(mut self, status: Status) -> Completion {
         if self.remaining == 0 || status == Status::CheckCondition {
-            return Completion { status, read_len: 0 };
+            return Completion {
+                status,
+                read_len: 0,
+            };
         }
         let read_len = (self.len - self.remaining) as u32;
         self.zero_rest();

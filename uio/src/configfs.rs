@@ -45,8 +45,18 @@ pub struct Geometry {
 /// Every backstore of a subtype. Subscribe to [`Events`] first, or one may slip between the two.
 pub fn scan(subtype: &str) -> Vec<Backstore> {
     let entries = fs::read_dir(UIO_CLASS).into_iter().flatten().flatten();
-    let minors = entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("uio")?.parse().ok());
-    let mut found: Vec<_> = minors.filter_map(Backstore::at_minor).filter(|found| found.subtype == subtype).collect();
+    let minors = entries.filter_map(|entry| {
+        entry
+            .file_name()
+            .to_str()?
+            .strip_prefix("uio")?
+            .parse()
+            .ok()
+    });
+    let mut found: Vec<_> = minors
+        .filter_map(Backstore::at_minor)
+        .filter(|found| found.subtype == subtype)
+        .collect();
     found.sort_by_key(|backstore| backstore.minor);
     found
 }
@@ -68,7 +78,9 @@ fn sysfs_folder(minor: u32) -> PathBuf {
 
 fn read_line(path: &Path) -> Result<String, Error> {
     let bytes = fs::read(path).map_err(Error::at(path))?;
-    Ok(String::from_utf8_lossy(&bytes).trim_end_matches('\n').to_owned())
+    Ok(String::from_utf8_lossy(&bytes)
+        .trim_end_matches('\n')
+        .to_owned())
 }
 
 fn not_a_number(path: &Path) -> Error {
@@ -87,7 +99,14 @@ impl Backstore {
         let mut parts = text.strip_prefix("tcm-user/")?.splitn(4, '/');
         let hba = parts.next()?.parse().ok()?;
         let (name, subtype) = (parts.next()?.to_owned(), parts.next()?.to_owned());
-        Some(Backstore { minor, hba, name, subtype, config: parts.next().unwrap_or("").to_owned(), inode })
+        Some(Backstore {
+            minor,
+            hba,
+            name,
+            subtype,
+            config: parts.next().unwrap_or("").to_owned(),
+            inode,
+        })
     }
 
     /// Whether this very backstore, and not a later one of its name, still exists.
@@ -97,7 +116,9 @@ impl Backstore {
 
     /// Its folder in configfs.
     pub fn folder(&self) -> PathBuf {
-        Path::new(CORE).join(format!("user_{}", self.hba)).join(&self.name)
+        Path::new(CORE)
+            .join(format!("user_{}", self.hba))
+            .join(&self.name)
     }
 
     /// Reads a file of its folder, such as `attrib/cmd_time_out`.
@@ -107,7 +128,10 @@ impl Backstore {
 
     /// Reads a file of its folder that holds a number.
     pub fn read_number<T: std::str::FromStr>(&self, file: &str) -> Result<T, Error> {
-        self.read(file)?.trim().parse().map_err(|_| not_a_number(&self.folder().join(file)))
+        self.read(file)?
+            .trim()
+            .parse()
+            .map_err(|_| not_a_number(&self.folder().join(file)))
     }
 
     /// Writes a file of its folder.
@@ -137,7 +161,11 @@ impl Backstore {
     /// The unit serial number, empty if there is none. targetcli writes it after enabling the backstore.
     pub fn serial(&self) -> Result<String, Error> {
         let line = self.read("wwn/vpd_unit_serial")?;
-        Ok(line.split_once(':').map_or("", |(_, serial)| serial).trim().to_owned())
+        Ok(line
+            .split_once(':')
+            .map_or("", |(_, serial)| serial)
+            .trim()
+            .to_owned())
     }
 
     /// Fails every command in the ring. This frees the initiators of a backstore that has no handler.
@@ -149,12 +177,16 @@ impl Backstore {
 
     pub(crate) fn region_len(&self) -> Result<usize, Error> {
         let path = sysfs_folder(self.minor).join("maps/map0/size");
-        usize::from_str_radix(read_line(&path)?.trim_start_matches("0x"), 16).map_err(|_| not_a_number(&path))
+        usize::from_str_radix(read_line(&path)?.trim_start_matches("0x"), 16)
+            .map_err(|_| not_a_number(&path))
     }
 }
 
 /// Repeats an operation for a few seconds while it fails with an error that is known to pass.
-pub(crate) fn patiently<T>(passing: Errno, mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+pub(crate) fn patiently<T>(
+    passing: Errno,
+    mut attempt: impl FnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
     let deadline = Instant::now() + Duration::from_secs(5);
     loop {
         match attempt() {
@@ -173,8 +205,16 @@ mod tests {
     #[test]
     fn a_config_may_hold_slashes_or_be_absent() {
         let found = Backstore::from_uio_name("tcm-user/3/d/mem/from=/a/b", 1, 0).unwrap();
-        assert_eq!((found.hba, &*found.name, &*found.subtype, &*found.config), (3, "d", "mem", "from=/a/b"));
-        assert_eq!(Backstore::from_uio_name("tcm-user/3/d/mem", 1, 0).unwrap().config, "");
+        assert_eq!(
+            (found.hba, &*found.name, &*found.subtype, &*found.config),
+            (3, "d", "mem", "from=/a/b")
+        );
+        assert_eq!(
+            Backstore::from_uio_name("tcm-user/3/d/mem", 1, 0)
+                .unwrap()
+                .config,
+            ""
+        );
     }
 
     #[test]

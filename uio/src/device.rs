@@ -62,14 +62,28 @@ impl Device {
         backstore.await_enabled()?;
         let path = PathBuf::from(format!("/dev/uio{}", backstore.minor));
         // A handler that has just been killed holds the device until the kernel has cleaned up after it.
-        let file = patiently(Errno::EBUSY, || File::options().read(true).write(true).open(&path).map_err(Error::at(&path)))?;
+        let file = patiently(Errno::EBUSY, || {
+            File::options()
+                .read(true)
+                .write(true)
+                .open(&path)
+                .map_err(Error::at(&path))
+        })?;
         if !backstore.exists() {
             return Err(Error::at(&path)(Errno::ENODEV));
         }
         let region = Region::map(&file, backstore.region_len()?).map_err(Error::at(&path))?;
         let (epoll, waker) = watch(&file).map_err(Error::at(&path))?;
         let ring = Ring::new(region)?;
-        let mut device = Device { ring, backstore: backstore.clone(), path, file, epoll, waker, command: Command::default() };
+        let mut device = Device {
+            ring,
+            backstore: backstore.clone(),
+            path,
+            file,
+            epoll,
+            waker,
+            command: Command::default(),
+        };
         device.reset()?;
         Ok(device)
     }
@@ -95,7 +109,10 @@ impl Device {
     /// Makes the kernel reap every completion so far. This is the costly step, so do it once a batch.
     #[inline]
     pub fn ring_doorbell(&mut self) -> Result<(), Error> {
-        self.file.write(&[0; 4]).map(drop).map_err(Error::at(&self.path))
+        self.file
+            .write(&[0; 4])
+            .map(drop)
+            .map_err(Error::at(&self.path))
     }
 
     /// Sleeps until something happens, unless the ring has work already.
@@ -104,10 +121,21 @@ impl Device {
         if self.ring.has_work() {
             return Ok(Wake::Ready);
         }
-        let rounded_up = |time: Duration| EpollTimeout::try_from(time.as_micros().div_ceil(1000)).unwrap_or(EpollTimeout::MAX);
+        let rounded_up = |time: Duration| {
+            EpollTimeout::try_from(time.as_micros().div_ceil(1000)).unwrap_or(EpollTimeout::MAX)
+        };
         let mut events = [EpollEvent::empty(); 2];
-        match self.epoll.wait(&mut events, timeout.map_or(EpollTimeout::NONE, rounded_up)) {
-            Ok(count) if events[..count].iter().any(|event| event.events().contains(EpollFlags::EPOLLERR)) => Ok(Wake::Removed),
+        match self
+            .epoll
+            .wait(&mut events, timeout.map_or(EpollTimeout::NONE, rounded_up))
+        {
+            Ok(count)
+                if events[..count]
+                    .iter()
+                    .any(|event| event.events().contains(EpollFlags::EPOLLERR)) =>
+            {
+                Ok(Wake::Removed)
+            }
             Ok(_) => Ok(Wake::Ready),
             Err(Errno::EINTR) => Ok(Wake::Interrupted),
             Err(errno) => Err(Error::at(&self.path)(errno)),
@@ -125,10 +153,16 @@ impl Device {
         let mut sense = [0; SENSE_LEN];
         let (mut served, mut reap) = (0, false);
         while served < limit {
-            let Some(entry) = self.ring.next_entry(&mut self.command)? else { break };
+            let Some(entry) = self.ring.next_entry(&mut self.command)? else {
+                break;
+            };
             reap = true;
             if entry == Entry::Command {
-                let completion = handle(self.command.cdb(), self.ring.buffer(&self.command), &mut sense);
+                let completion = handle(
+                    self.command.cdb(),
+                    self.ring.buffer(&self.command),
+                    &mut sense,
+                );
                 self.ring.complete(&self.command, completion, &sense)?;
                 served += 1;
             }

@@ -33,7 +33,10 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn at<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
-        move |cause| Error::File { path: path.to_owned(), cause: cause.into() }
+        move |cause| Error::File {
+            path: path.to_owned(),
+            cause: cause.into(),
+        }
     }
 
     pub(crate) fn is_errno(&self, errno: nix::errno::Errno) -> bool {

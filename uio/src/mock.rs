@@ -46,13 +46,31 @@ fn put(entry: &mut [u8], offset: usize, bytes: &[u8]) {
 impl Kernel {
     /// A ring of `size` bytes, a multiple of eight, and a data area of `data_size` bytes.
     pub fn new(size: usize, data_size: usize) -> Kernel {
-        let (mut region, handler) = Region::pair(mailbox::LEN + size + data_size).expect("memory for the mock");
+        let (mut region, handler) =
+            Region::pair(mailbox::LEN + size + data_size).expect("memory for the mock");
         let start = region.owned(0, mailbox::LEN);
-        put(start, mailbox::VERSION, &mailbox::SUPPORTED_VERSION.to_ne_bytes());
-        put(start, mailbox::RING_OFFSET, &(mailbox::LEN as u32).to_ne_bytes());
+        put(
+            start,
+            mailbox::VERSION,
+            &mailbox::SUPPORTED_VERSION.to_ne_bytes(),
+        );
+        put(
+            start,
+            mailbox::RING_OFFSET,
+            &(mailbox::LEN as u32).to_ne_bytes(),
+        );
         put(start, mailbox::RING_SIZE, &(size as u32).to_ne_bytes());
         let ring = Ring::new(handler).expect("a valid mailbox");
-        Kernel { ring, region, size, head: 0, reaped: 0, next_id: 0, next_data: 0, in_flight: HashMap::new() }
+        Kernel {
+            ring,
+            region,
+            size,
+            head: 0,
+            reaped: 0,
+            next_id: 0,
+            next_data: 0,
+            in_flight: HashMap::new(),
+        }
     }
 
     /// The handler's side.
@@ -81,15 +99,27 @@ impl Kernel {
             let piece = self.region.owned(offset, len);
             piece.fill(STALE);
             put(piece, 0, given);
-            put(&mut entry, request::IOVECS + index * request::IOVEC_LEN, &[offset.to_ne_bytes(), len.to_ne_bytes()].concat());
+            put(
+                &mut entry,
+                request::IOVECS + index * request::IOVEC_LEN,
+                &[offset.to_ne_bytes(), len.to_ne_bytes()].concat(),
+            );
             segments.push(Segment { offset, len });
         }
         self.next_id = self.next_id.wrapping_add(1);
         self.in_flight.insert(self.next_id, segments);
         self.pad_for(entry.len());
         put(&mut entry, header::COMMAND_ID, &self.next_id.to_ne_bytes());
-        put(&mut entry, request::IOVEC_COUNT, &(split.len() as u32).to_ne_bytes());
-        put(&mut entry, request::CDB_OFFSET, &((mailbox::LEN + self.head + cdb_start) as u64).to_ne_bytes());
+        put(
+            &mut entry,
+            request::IOVEC_COUNT,
+            &(split.len() as u32).to_ne_bytes(),
+        );
+        put(
+            &mut entry,
+            request::CDB_OFFSET,
+            &((mailbox::LEN + self.head + cdb_start) as u64).to_ne_bytes(),
+        );
         put(&mut entry, cdb_start, cdb);
         self.push(header::OP_COMMAND, entry);
         self.next_id
@@ -99,8 +129,18 @@ impl Kernel {
     pub fn abort(&mut self, ids: &[u16], reset: bool) {
         let mut entry = vec![0; (task_management::IDS + 2 * ids.len()).next_multiple_of(8)];
         entry[task_management::TYPE] = if reset { task_management::LUN_RESET } else { 1 };
-        put(&mut entry, task_management::COUNT, &(ids.len() as u32).to_ne_bytes());
-        put(&mut entry, task_management::IDS, &ids.iter().flat_map(|id| id.to_ne_bytes()).collect::<Vec<_>>());
+        put(
+            &mut entry,
+            task_management::COUNT,
+            &(ids.len() as u32).to_ne_bytes(),
+        );
+        put(
+            &mut entry,
+            task_management::IDS,
+            &ids.iter()
+                .flat_map(|id| id.to_ne_bytes())
+                .collect::<Vec<_>>(),
+        );
         self.pad_for(entry.len());
         self.push(header::OP_TASK_MANAGEMENT, entry);
     }
@@ -116,9 +156,13 @@ impl Kernel {
         assert!(used + entry.len() < self.size, "the ring is full");
         let len_op = entry.len() as u32 | operation;
         put(&mut entry, header::LEN_OP, &len_op.to_ne_bytes());
-        self.region.owned(mailbox::LEN + self.head, entry.len()).copy_from_slice(&entry);
+        self.region
+            .owned(mailbox::LEN + self.head, entry.len())
+            .copy_from_slice(&entry);
         self.head = (self.head + entry.len()) % self.size;
-        self.region.shared_word(mailbox::HEAD).store(self.head as u32, Release);
+        self.region
+            .shared_word(mailbox::HEAD)
+            .store(self.head as u32, Release);
     }
 
     /// Collects the completions so far, as a doorbell would.
@@ -136,16 +180,27 @@ impl Kernel {
     }
 
     fn reply_at(&mut self, position: usize) -> Reply {
-        let read_len = self.region.shared_word(position + response::READ_LEN).load(Acquire);
+        let read_len = self
+            .region
+            .shared_word(position + response::READ_LEN)
+            .load(Acquire);
         let entry = self.region.owned(position, response::LEN).to_vec();
         let id = u16::from_ne_bytes([entry[header::COMMAND_ID], entry[header::COMMAND_ID + 1]]);
-        let segments = self.in_flight.remove(&id).expect("a completion names a command in flight");
+        let segments = self
+            .in_flight
+            .remove(&id)
+            .expect("a completion names a command in flight");
         Reply {
             id,
             status: entry[response::STATUS],
             read_len: (entry[header::USER_FLAGS] & header::FLAG_READ_LEN != 0).then_some(read_len),
-            data: segments.iter().flat_map(|piece| self.region.owned(piece.offset, piece.len).to_vec()).collect(),
-            sense: entry[response::SENSE..].try_into().expect("a whole response"),
+            data: segments
+                .iter()
+                .flat_map(|piece| self.region.owned(piece.offset, piece.len).to_vec())
+                .collect(),
+            sense: entry[response::SENSE..]
+                .try_into()
+                .expect("a whole response"),
         }
     }
 }

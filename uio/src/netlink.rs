@@ -66,7 +66,9 @@ impl Events {
     /// Subscribes. The module `target_core_user` must be loaded.
     pub fn subscribe() -> Result<Events, Error> {
         let mut socket = connect()?;
-        let group = socket.resolve_nl_mcast_group(FAMILY, GROUP).map_err(failure)?;
+        let group = socket
+            .resolve_nl_mcast_group(FAMILY, GROUP)
+            .map_err(failure)?;
         socket.add_mcast_membership(&[group]).map_err(failure)?;
         Ok(Events(socket))
     }
@@ -82,7 +84,9 @@ impl Events {
                 }
                 Ok(None) => return Err(failure("the socket was closed")),
                 // neli keeps only the text of an error, but errno is still the failed call's.
-                Err(_) if nix::errno::Errno::last() == nix::errno::Errno::ENOBUFS => return Ok(Event::Overrun),
+                Err(_) if nix::errno::Errno::last() == nix::errno::Errno::ENOBUFS => {
+                    return Ok(Event::Overrun);
+                }
                 Err(error) => return Err(failure(error)),
             }
         }
@@ -95,7 +99,10 @@ fn decode(message: &Message) -> Option<Event> {
     match message.cmd {
         ADDED => Some(Event::Added { minor }),
         REMOVED => Some(Event::Removed { minor }),
-        RECONFIGURED => Some(Event::Resized { minor, size: attributes.get_attr_payload_as(DEVICE_SIZE).ok()? }),
+        RECONFIGURED => Some(Event::Resized {
+            minor,
+            size: attributes.get_attr_payload_as(DEVICE_SIZE).ok()?,
+        }),
         _ => None,
     }
 }
@@ -111,7 +118,9 @@ pub fn turn_replies_off() -> Result<(), Error> {
     attributes.push(Nlattr::new(false, false, REPLIES_SUPPORTED, 0u8).map_err(failure)?);
     let payload = NlPayload::Payload(Message::new(SET_FEATURES, VERSION, attributes));
     let flags = NlmFFlags::new(&[NlmF::Request, NlmF::Ack]);
-    socket.send(Nlmsghdr::new(None, family, flags, None, None, payload)).map_err(failure)?;
+    socket
+        .send(Nlmsghdr::new(None, family, flags, None, None, payload))
+        .map_err(failure)?;
     socket.recv::<u16, Message>().map(drop).map_err(failure)
 }
 

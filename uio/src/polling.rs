@@ -18,7 +18,11 @@ impl Polling {
     /// Polls for at most `window` at a time. With one CPU it never polls: no work could arrive meanwhile.
     pub fn new(window: Duration) -> Polling {
         let alone = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1);
-        Polling { window: if alone { Duration::ZERO } else { window }, misses: 0, waits_to_skip: 0 }
+        Polling {
+            window: if alone { Duration::ZERO } else { window },
+            misses: 0,
+            waits_to_skip: 0,
+        }
     }
 
     /// Whether `has_work` came true within the window. If not, the caller sleeps.
@@ -67,7 +71,11 @@ mod tests {
 
     #[test]
     fn it_backs_off_when_no_work_comes_and_returns_when_it_does() {
-        let mut polling = Polling { window: Duration::from_nanos(1), misses: 0, waits_to_skip: 0 };
+        let mut polling = Polling {
+            window: Duration::from_nanos(1),
+            misses: 0,
+            waits_to_skip: 0,
+        };
         assert!((0..1000).filter(|_| spun(&mut polling, false)).count() < 15);
         assert!((0..1000).filter(|_| spun(&mut polling, true)).count() > 700);
     }

@@ -20,7 +20,9 @@ unsafe impl Send for Region {}
 impl Region {
     /// Touches no page: a fault on a data page that no command owns is a SIGBUS.
     pub fn map(device: &File, len: usize) -> io::Result<Region> {
-        Ok(Region::over(Arc::new(MmapOptions::new().len(len).map_raw(device)?)))
+        Ok(Region::over(Arc::new(
+            MmapOptions::new().len(len).map_raw(device)?,
+        )))
     }
 
     /// Two views of one anonymous mapping, for the mock. It lends its ring out and so never runs beside it.
@@ -31,7 +33,11 @@ impl Region {
     }
 
     fn over(mapping: Arc<MmapRaw>) -> Region {
-        Region { start: mapping.as_mut_ptr(), len: mapping.len(), mapping }
+        Region {
+            start: mapping.as_mut_ptr(),
+            len: mapping.len(),
+            mapping,
+        }
     }
 
     #[inline]
@@ -41,7 +47,10 @@ impl Region {
 
     #[inline]
     fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.len && len <= self.len - offset, "outside the region");
+        assert!(
+            offset <= self.len && len <= self.len - offset,
+            "outside the region"
+        );
         self.start.wrapping_add(offset)
     }
 

@@ -19,7 +19,12 @@ pub struct Command {
 impl Default for Command {
     fn default() -> Self {
         // Room for 1 MiB in single pages, so that no usual command allocates.
-        Command { id: 0, cdb: [0; CDB_LEN], segments: Vec::with_capacity(256), len: 0 }
+        Command {
+            id: 0,
+            cdb: [0; CDB_LEN],
+            segments: Vec::with_capacity(256),
+            len: 0,
+        }
     }
 }
 
@@ -105,11 +110,23 @@ impl Ring {
             return Err(Error::Version(version));
         }
         let word = |offset| region.shared_word(offset).load(Acquire) as usize;
-        let (start, size, tail) = (word(mailbox::RING_OFFSET), word(mailbox::RING_SIZE), word(mailbox::TAIL));
+        let (start, size, tail) = (
+            word(mailbox::RING_OFFSET),
+            word(mailbox::RING_SIZE),
+            word(mailbox::TAIL),
+        );
         if start < mailbox::LEN || start.saturating_add(size) > region.len() || tail >= size {
             return Err(Corruption("the mailbox describes a ring outside the region").into());
         }
-        Ok(Ring { region, start, size, head: tail, cursor: tail, tail, outstanding: 0 })
+        Ok(Ring {
+            region,
+            start,
+            size,
+            head: tail,
+            cursor: tail,
+            tail,
+            outstanding: 0,
+        })
     }
 
     /// Follows the kernel's `reset_ring`, which empties the ring and ends every outstanding command.
@@ -131,11 +148,18 @@ impl Ring {
     /// The operation and length of the entry at `position`.
     #[inline]
     fn header_at(&mut self, position: usize) -> Result<(u32, usize), Corruption> {
-        let room = if self.head > position { self.head - position } else { self.size - position };
+        let room = if self.head > position {
+            self.head - position
+        } else {
+            self.size - position
+        };
         if room < header::LEN {
             return Err(Corruption("an entry's header is cut short"));
         }
-        let len_op = u32::from_ne_bytes(field(self.region.owned(self.start + position, 4), header::LEN_OP));
+        let len_op = u32::from_ne_bytes(field(
+            self.region.owned(self.start + position, 4),
+            header::LEN_OP,
+        ));
         let len = (len_op & !header::OP_MASK) as usize;
         if len == 0 || len > room {
             return Err(Corruption("an entry's length does not fit the ring"));
@@ -145,13 +169,19 @@ impl Ring {
 
     #[inline]
     fn after(&self, position: usize, len: usize) -> usize {
-        if position + len == self.size { 0 } else { position + len }
+        if position + len == self.size {
+            0
+        } else {
+            position + len
+        }
     }
 
     #[inline]
     fn publish_tail(&mut self, tail: usize) {
         self.tail = tail;
-        self.region.shared_word(mailbox::TAIL).store(tail as u32, Release);
+        self.region
+            .shared_word(mailbox::TAIL)
+            .store(tail as u32, Release);
     }
 
     /// Reads the next entry, if there is one. Padding and unknown entries are skipped.
@@ -186,11 +216,16 @@ impl Ring {
         if len < response::LEN {
             return Err(Corruption("a command has no room for its response"));
         }
-        let (position, data_start, data_end) = (self.start + self.cursor, self.start + self.size, self.region.len());
+        let (position, data_start, data_end) = (
+            self.start + self.cursor,
+            self.start + self.size,
+            self.region.len(),
+        );
         let entry = &*self.region.owned(position, len);
         command.id = u16::from_ne_bytes(field(entry, header::COMMAND_ID));
 
-        let cdb_offset = u64::from_ne_bytes(field(entry, request::CDB_OFFSET)).wrapping_sub(position as u64);
+        let cdb_offset =
+            u64::from_ne_bytes(field(entry, request::CDB_OFFSET)).wrapping_sub(position as u64);
         if !(response::LEN as u64..len as u64).contains(&cdb_offset) {
             return Err(Corruption("a CDB lies outside its entry"));
         }
@@ -201,10 +236,15 @@ impl Ring {
         }
 
         let count = u32::from_ne_bytes(field(entry, request::IOVEC_COUNT)) as usize;
-        let iovecs = count.checked_mul(request::IOVEC_LEN).and_then(|len| entry[request::IOVECS..].get(..len));
+        let iovecs = count
+            .checked_mul(request::IOVEC_LEN)
+            .and_then(|len| entry[request::IOVECS..].get(..len));
         command.segments.clear();
         command.len = 0;
-        for iovec in iovecs.ok_or(Corruption("iovecs overrun their entry"))?.chunks_exact(request::IOVEC_LEN) {
+        for iovec in iovecs
+            .ok_or(Corruption("iovecs overrun their entry"))?
+            .chunks_exact(request::IOVEC_LEN)
+        {
             let offset = usize::from_ne_bytes(field(iovec, 0));
             let len = usize::from_ne_bytes(field(iovec, size_of::<usize>()));
             if len == 0 {
@@ -220,7 +260,11 @@ impl Ring {
     }
 
     #[cold]
-    fn pass_other(&mut self, operation: u32, len: usize) -> Result<Option<Box<TaskManagement>>, Corruption> {
+    fn pass_other(
+        &mut self,
+        operation: u32,
+        len: usize,
+    ) -> Result<Option<Box<TaskManagement>>, Corruption> {
         let entry = self.region.owned(self.start + self.cursor, len);
         let mut found = None;
         match operation {
@@ -244,7 +288,12 @@ impl Ring {
     /// Completes any outstanding command. The kernel sees it at the next doorbell. `sense` counts
     /// only with [`Status::CheckCondition`].
     #[inline]
-    pub fn complete(&mut self, command: &Command, completion: Completion, sense: &[u8; SENSE_LEN]) -> Result<(), Corruption> {
+    pub fn complete(
+        &mut self,
+        command: &Command,
+        completion: Completion,
+        sense: &[u8; SENSE_LEN],
+    ) -> Result<(), Corruption> {
         if self.outstanding == 0 {
             return Err(Corruption("a completion has no command"));
         }
@@ -260,14 +309,22 @@ impl Ring {
         };
         let entry = self.region.owned(self.start + tail, response::LEN);
         entry[header::COMMAND_ID..][..2].copy_from_slice(&command.id.to_ne_bytes());
-        entry[header::USER_FLAGS] = if completion.read_len == 0 { 0 } else { header::FLAG_READ_LEN };
+        entry[header::USER_FLAGS] = if completion.read_len == 0 {
+            0
+        } else {
+            header::FLAG_READ_LEN
+        };
         entry[response::STATUS] = completion.status as u8;
         entry[response::READ_LEN..][..4].copy_from_slice(&completion.read_len.to_ne_bytes());
         if completion.status == Status::CheckCondition {
             entry[response::SENSE..].copy_from_slice(sense);
         }
         self.outstanding -= 1;
-        self.publish_tail(if self.outstanding == 0 { self.cursor } else { self.after(tail, len) });
+        self.publish_tail(if self.outstanding == 0 {
+            self.cursor
+        } else {
+            self.after(tail, len)
+        });
         Ok(())
     }
 }
@@ -285,7 +342,11 @@ fn read_task_management(entry: &[u8]) -> Result<TaskManagement, Corruption> {
     let count = u32::from_ne_bytes(field(entry, task_management::COUNT)) as usize;
     let ids = ids.get(..count.saturating_mul(2)).ok_or(cut_short)?;
     Ok(TaskManagement {
-        reset: (task_management::LUN_RESET..=task_management::COLD_RESET).contains(&entry[task_management::TYPE]),
-        aborted: ids.chunks_exact(2).map(|id| u16::from_ne_bytes(field(id, 0))).collect(),
+        reset: (task_management::LUN_RESET..=task_management::COLD_RESET)
+            .contains(&entry[task_management::TYPE]),
+        aborted: ids
+            .chunks_exact(2)
+            .map(|id| u16::from_ne_bytes(field(id, 0)))
+            .collect(),
     })
 }

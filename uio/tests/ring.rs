@@ -9,7 +9,10 @@ const NO_SENSE: [u8; SENSE_LEN] = [0; SENSE_LEN];
 
 fn next_command(kernel: &mut Kernel) -> Command {
     let mut command = Command::default();
-    assert_eq!(kernel.ring().next_entry(&mut command), Ok(Some(Entry::Command)));
+    assert_eq!(
+        kernel.ring().next_entry(&mut command),
+        Ok(Some(Entry::Command))
+    );
     command
 }
 
@@ -22,7 +25,10 @@ fn answer(kernel: &mut Kernel, command: &Command, mut len: usize, status: Status
         len -= piece.len();
     }
     let completion = buffer.finish(status);
-    kernel.ring().complete(command, completion, &NO_SENSE).unwrap();
+    kernel
+        .ring()
+        .complete(command, completion, &NO_SENSE)
+        .unwrap();
 }
 
 #[test]
@@ -52,8 +58,14 @@ fn an_abort_passes_a_held_command() {
     let id = kernel.submit(&[0x28; 10], &[], &[512]);
     let held = next_command(&mut kernel);
     kernel.abort(&[id], true);
-    let expected = Entry::TaskManagement(Box::new(TaskManagement { reset: true, aborted: vec![id] }));
-    assert_eq!(kernel.ring().next_entry(&mut Command::default()), Ok(Some(expected)));
+    let expected = Entry::TaskManagement(Box::new(TaskManagement {
+        reset: true,
+        aborted: vec![id],
+    }));
+    assert_eq!(
+        kernel.ring().next_entry(&mut Command::default()),
+        Ok(Some(expected))
+    );
     assert!(kernel.reap().is_empty());
     answer(&mut kernel, &held, 0, Status::Busy);
     assert_eq!(kernel.reap()[0].id, id);
@@ -71,12 +83,16 @@ fn an_unknown_entry_is_flagged_and_skipped() {
 
 #[test]
 fn each_bad_offset_is_an_error() {
-    let (head, len_op, iovec_count, cdb_offset, iovec_base, iovec_len) = (12, 128, 136, 152, 176, 184);
+    let (head, len_op, iovec_count, cdb_offset, iovec_base, iovec_len) =
+        (12, 128, 136, 152, 176, 184);
     for field in [head, len_op, iovec_count, cdb_offset, iovec_base, iovec_len] {
         let mut kernel = Kernel::new(1000, 4096);
         kernel.submit(&[0x28; 10], &[], &[512]);
         kernel.memory()[field + 2] = 0x7F;
-        assert!(kernel.ring().next_entry(&mut Command::default()).is_err(), "byte {field}");
+        assert!(
+            kernel.ring().next_entry(&mut Command::default()).is_err(),
+            "byte {field}"
+        );
     }
 }
 

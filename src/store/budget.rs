@@ -1,0 +1,77 @@
+//! The daemon's memory limit, over all pools.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use scsi::StoreError;
+
+use super::PAGE_SIZE;
+
+/// How far past the limit a step may go that gives memory back in the end: a discard in a shared tree,
+/// or the copies that make an overwrite atomic.
+const OVERDRAFT_PAGES: u64 = (16 << 20) / PAGE_SIZE;
+
+#[derive(Debug)]
+pub struct Budget {
+    limit: u64,
+    used: AtomicU64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Terms {
+    Strict,
+    Overdraft,
+}
+
+/// Keeps other disks from spending pages that a change is about to allocate.
+pub struct Hold<'a>(&'a Budget, u64);
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.0.refund(self.1);
+    }
+}
+
+impl Budget {
+    pub fn new(bytes: u64) -> Budget {
+        Budget {
+            limit: bytes / PAGE_SIZE,
+            used: AtomicU64::new(0),
+        }
+    }
+
+    pub fn limit_bytes(&self) -> u64 {
+        self.limit * PAGE_SIZE
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.used.load(Relaxed) * PAGE_SIZE
+    }
+
+    pub(super) fn hold(&self, pages: u64, terms: Terms) -> Result<Hold<'_>, StoreError> {
+        let limit = self.limit
+            + if terms == Terms::Overdraft {
+                OVERDRAFT_PAGES
+            } else {
+                0
+            };
+        let spend = |used| (pages == 0 || used + pages <= limit).then_some(used + pages);
+        self.used
+            .fetch_update(Relaxed, Relaxed, spend)
+            .map(|_| Hold(self, pages))
+            .map_err(|_| StoreError::NoSpace)
+    }
+
+    /// Pages in use beyond the limit.
+    pub(super) fn overdrawn(&self) -> u64 {
+        self.used.load(Relaxed).saturating_sub(self.limit)
+    }
+
+    pub(super) fn charge(&self, pages: u64) {
+        self.used.fetch_add(pages, Relaxed);
+    }
+
+    pub(super) fn refund(&self, pages: u64) {
+        self.used.fetch_sub(pages, Relaxed);
+    }
+}

@@ -1,0 +1,134 @@
+//! Changes to the shape of a tree. Each fills a page, publishes it with one store, and only then lets
+//! go of the page that it replaces.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use scsi::StoreError;
+
+use super::allocator::Allocator;
+use super::tree::{child, children, count, find, is_own, span};
+use super::{HOLE, Page, step};
+
+/// Edits one tree, and keeps count of the pages that `own` and `clear` add to it and take from it.
+pub struct Editor<'a> {
+    pub allocator: Allocator<'a>,
+    pub growth: i64,
+}
+
+impl<'a> Editor<'a> {
+    pub fn new(allocator: Allocator<'a>) -> Self {
+        Editor {
+            allocator,
+            growth: 0,
+        }
+    }
+
+    /// Hands the caller's reference to `page` over to a slot.
+    pub fn replace(&mut self, slot: &AtomicU32, page: Page, level: u32) {
+        let old = slot.swap(page, AcqRel);
+        step();
+        self.allocator.release(old, level);
+    }
+
+    /// Makes a slot name `page` too.
+    pub fn share(&mut self, slot: &AtomicU32, page: Page, level: u32) {
+        self.allocator.retain(page);
+        self.replace(slot, page, level);
+    }
+
+    fn own_page(&mut self, slot: &AtomicU32, level: u32) -> Result<Page, StoreError> {
+        let old = slot.load(Acquire);
+        if is_own(&self.allocator.pool.map, old) {
+            return Ok(old);
+        }
+        let page = if old == HOLE {
+            self.allocator.zeroed()?
+        } else {
+            self.allocator.copy_of(old, level)?
+        };
+        self.growth += i64::from(old == HOLE);
+        self.replace(slot, page, level);
+        Ok(page)
+    }
+
+    /// Makes a range the tree's own, without changing what it reads as.
+    pub fn own(
+        &mut self,
+        slot: &AtomicU32,
+        level: u32,
+        pages: Range<u64>,
+    ) -> Result<(), StoreError> {
+        let page = self.own_page(slot, level)?;
+        if level == 0 {
+            return Ok(());
+        }
+        let node = self.allocator.pool.map.node(page);
+        children(level, pages).try_for_each(|(index, part)| self.own(&node[index], level - 1, part))
+    }
+
+    /// Makes a range holes.
+    pub fn clear(
+        &mut self,
+        slot: &AtomicU32,
+        level: u32,
+        pages: Range<u64>,
+    ) -> Result<(), StoreError> {
+        let (map, page) = (&self.allocator.pool.map, slot.load(Acquire));
+        if page == HOLE {
+            return Ok(());
+        }
+        if pages == (0..span(level)) {
+            self.growth -= count(map, page, level, &|page| page != HOLE) as i64;
+            self.replace(slot, HOLE, level);
+            return Ok(());
+        }
+        if !is_own(map, page) && find(map, page, level, pages.clone(), true).is_none() {
+            return Ok(());
+        }
+        let node = map.node(self.own_page(slot, level)?);
+        children(level, pages)
+            .try_for_each(|(index, part)| self.clear(&node[index], level - 1, part))?;
+        self.prune(slot, level);
+        Ok(())
+    }
+
+    /// Makes a range share the pages that another tree has there. `source` is that tree's page for this slot.
+    pub fn graft(
+        &mut self,
+        slot: &AtomicU32,
+        level: u32,
+        pages: Range<u64>,
+        source: Page,
+    ) -> Result<(), StoreError> {
+        if slot.load(Acquire) == source {
+            return Ok(());
+        }
+        if pages == (0..span(level)) {
+            self.share(slot, source, level);
+            return Ok(());
+        }
+        let map = &self.allocator.pool.map;
+        let node = map.node(self.own_page(slot, level)?);
+        children(level, pages).try_for_each(|(index, part)| {
+            self.graft(&node[index], level - 1, part, child(map, source, index))
+        })?;
+        self.prune(slot, level);
+        Ok(())
+    }
+
+    fn prune(&mut self, slot: &AtomicU32, level: u32) {
+        if self
+            .allocator
+            .pool
+            .map
+            .node(slot.load(Acquire))
+            .iter()
+            .all(|entry| entry.load(Acquire) == HOLE)
+        {
+            self.growth -= 1;
+            self.replace(slot, HOLE, level);
+        }
+    }
+}

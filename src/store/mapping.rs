@@ -1,0 +1,161 @@
+//! A pool's file in memory, mapped a chunk at a time. This is the store's only `unsafe`.
+//!
+//! Data pages are reached through raw copies and never through references: two queues may touch one
+//! block at once, and then get a mixture, as they would from any disk.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use super::{PAGE_SIZE, Page};
+
+const PAGE: usize = PAGE_SIZE as usize;
+pub const CHUNK_PAGES: u32 = 1 << 18;
+const CHUNK_BYTES: usize = CHUNK_PAGES as usize * PAGE;
+pub const CHUNKS: usize = (Page::MAX / CHUNK_PAGES) as usize + 1;
+
+/// A page of a tree: the numbers of its children.
+pub type Node = [AtomicU32; PAGE / 4];
+
+#[repr(C)]
+struct Chunk {
+    pages: AtomicPtr<u8>,
+    counts: AtomicPtr<AtomicU32>,
+}
+
+pub struct Mapping {
+    /// A `Chunk` for every possible chunk. Anonymous memory, so the unused ones cost nothing.
+    table: MmapRaw,
+    /// Each chunk's pages and reference counts, kept until the mapping is dropped.
+    mapped: Mutex<Vec<(MmapRaw, MmapRaw)>>,
+}
+
+fn zeroed(len: usize) -> io::Result<MmapRaw> {
+    let memory = MmapRaw::from(MmapOptions::new().len(len).map_anon()?);
+    // A kernel without huge pages refuses the advice, and does not need it.
+    let _ = memory.advise(Advice::NoHugePage);
+    Ok(memory)
+}
+
+impl Mapping {
+    pub fn new() -> io::Result<Mapping> {
+        Ok(Mapping {
+            table: zeroed(CHUNKS * size_of::<Chunk>())?,
+            mapped: Mutex::default(),
+        })
+    }
+
+    #[inline]
+    fn chunk(&self, page: Page) -> &Chunk {
+        // SAFETY: the table has an entry for every page number, and zeros are a valid `Chunk`.
+        unsafe {
+            &*self
+                .table
+                .as_ptr()
+                .cast::<Chunk>()
+                .add((page / CHUNK_PAGES) as usize)
+        }
+    }
+
+    /// Maps the next chunk, whether or not the file reaches that far yet, and returns its pages.
+    /// The first is left out, so that pages with consecutive numbers are neighbours in memory too.
+    pub fn grow(&self, file: &File) -> io::Result<Range<Page>> {
+        let mut mapped = self.mapped.lock().expect("no panic");
+        if mapped.len() + 1 == CHUNKS {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        let first = mapped.len() as Page * CHUNK_PAGES;
+        let pages = MmapOptions::new()
+            .offset(u64::from(first) * PAGE_SIZE)
+            .len(CHUNK_BYTES)
+            .map_raw(file)?;
+        let counts = zeroed(CHUNK_PAGES as usize * size_of::<AtomicU32>())?;
+        let _ = pages.advise(Advice::DontDump);
+        self.chunk(first)
+            .counts
+            .store(counts.as_mut_ptr().cast(), Release);
+        self.chunk(first).pages.store(pages.as_mut_ptr(), Release);
+        mapped.push((pages, counts));
+        Ok(first + 1..first + CHUNK_PAGES)
+    }
+
+    /// Faults allocated pages in with one call, not one fault each.
+    pub fn populate(&self, pages: Range<Page>) {
+        let mapped = self.mapped.lock().expect("no panic");
+        let (chunk, _) = &mapped[(pages.start / CHUNK_PAGES) as usize];
+        // Only an optimisation, which kernels before 5.14 lack.
+        let _ = chunk.advise_range(
+            Advice::PopulateWrite,
+            (pages.start % CHUNK_PAGES) as usize * PAGE,
+            pages.len() * PAGE,
+        );
+    }
+
+    /// `len` bytes that start `offset` bytes into `page` and may run on into the pages after it.
+    #[inline]
+    fn bytes(&self, page: Page, offset: usize, len: usize) -> *mut u8 {
+        let chunk = self.chunk(page).pages.load(Acquire);
+        let start = (page % CHUNK_PAGES) as usize * PAGE + offset % PAGE;
+        assert!(
+            !chunk.is_null() && len <= CHUNK_BYTES - start,
+            "outside the pool"
+        );
+        chunk.wrapping_add(start)
+    }
+
+    #[inline]
+    pub fn node(&self, page: Page) -> &Node {
+        // SAFETY: a whole, aligned, mapped page that lives as long as `self`; any bits are valid atomics.
+        unsafe { &*self.bytes(page, 0, PAGE).cast() }
+    }
+
+    /// The second half of a page, as counters. `node`'s users keep to the first half of such a page.
+    pub fn counters(&self, page: Page) -> &[AtomicU64; PAGE / 16] {
+        // SAFETY: as in `node`.
+        unsafe { &*self.bytes(page, PAGE / 2, PAGE / 2).cast() }
+    }
+
+    /// How many nodes and roots name a page. It is not in the file.
+    #[inline]
+    pub fn references(&self, page: Page) -> &AtomicU32 {
+        let counts = self.chunk(page).counts.load(Acquire);
+        assert!(!counts.is_null(), "outside the pool");
+        // SAFETY: a mapped chunk has a count for each of its pages, which lives as long as `self`.
+        unsafe { &*counts.add((page % CHUNK_PAGES) as usize) }
+    }
+
+    #[inline]
+    pub fn read(&self, page: Page, offset: usize, buffer: &mut [u8]) {
+        // SAFETY: `bytes` checked the source, and no reference such as `buffer` points into a data page.
+        unsafe {
+            std::ptr::copy_nonoverlapping(
+                self.bytes(page, offset, buffer.len()),
+                buffer.as_mut_ptr(),
+                buffer.len(),
+            )
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, page: Page, offset: usize, data: &[u8]) {
+        // SAFETY: `bytes` checked the destination, and no reference such as `data` points into a data page.
+        unsafe {
+            std::ptr::copy_nonoverlapping(
+                data.as_ptr(),
+                self.bytes(page, offset, data.len()),
+                data.len(),
+            )
+        }
+    }
+
+    pub fn copy_page(&self, from: Page, to: Page) {
+        // SAFETY: `bytes` checked both, `copy` allows any overlap, and nothing can reach `to` yet.
+        unsafe { std::ptr::copy(self.bytes(from, 0, PAGE), self.bytes(to, 0, PAGE), PAGE) }
+    }
+}

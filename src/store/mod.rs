@@ -1,0 +1,42 @@
+//! Disks' bytes: pools of pages on tmpfs, with a copy-on-write tree for each disk and snapshot.
+//!
+//! Every change is ordered so that a kill at any instruction leaves a valid store. `docs/store.md`
+//! describes the format.
+
+mod allocator;
+mod budget;
+mod cache;
+mod edit;
+mod manifest;
+mod mapping;
+mod pool;
+mod recover;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod volume;
+
+pub use budget::Budget;
+pub use recover::{Found, Store};
+pub use snapshot::Frozen;
+pub use volume::Volume;
+
+/// The unit of allocation.
+pub const PAGE_SIZE: u64 = 4096;
+/// The largest disk.
+pub const MAX_SIZE: u64 = 1 << 50;
+/// The version in every pool's header and every manifest.
+pub const FORMAT: u32 = 1;
+
+/// A page's number in its pool.
+type Page = u32;
+/// Page 0 is the pool's header, so in a tree it stands for a hole.
+const HOLE: Page = 0;
+
+/// Marks a moment at which the files differ from the moment before. Tests reopen the store at each.
+#[inline]
+fn step() {
+    #[cfg(test)]
+    tests::at_step();
+}

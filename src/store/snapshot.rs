@@ -1,0 +1,168 @@
+//! Snapshots and clones: more roots in the same pool.
+
+use std::io;
+use std::sync::Arc;
+
+use scsi::{Extent, StoreError};
+use serde::{Deserialize, Serialize};
+
+use super::pool::Pool;
+use super::tree::{ROOT_LEVEL, Tree};
+use super::volume::{Root, Volume};
+use super::{PAGE_SIZE, Page, manifest};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub tag: String,
+    /// The disk's size when it was taken.
+    pub size: u64,
+    pub(super) root: Page,
+    #[serde(skip)]
+    pub(super) pages: u64,
+}
+
+/// One instant of a disk, readable without its gate for as long as this is held.
+pub struct Frozen {
+    pool: Arc<Pool>,
+    root: Page,
+    pages: u64,
+    pub size: u64,
+}
+
+impl Frozen {
+    fn tree(&self) -> Tree<'_> {
+        Tree {
+            map: &self.pool.map,
+            root: self.root,
+        }
+    }
+
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) {
+        self.tree().read(offset, buffer);
+    }
+
+    pub fn extent(&self, offset: u64, max_len: u64) -> Extent {
+        self.tree().extent(offset, max_len)
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.pages * PAGE_SIZE
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let mut allocator = self.pool.allocator();
+        allocator.release(self.root, ROOT_LEVEL);
+        allocator.trim();
+    }
+}
+
+impl Volume {
+    fn frozen(&self, root: Page, pages: u64, size: u64) -> Frozen {
+        self.pool.allocator().retain(root);
+        Frozen {
+            pool: self.pool.clone(),
+            root,
+            pages,
+            size,
+        }
+    }
+
+    /// This instant. It takes `&mut self` because no overwrite may be under way.
+    pub fn freeze(&mut self, size: u64) -> Frozen {
+        self.frozen(self.tree(Root::Live).root, self.pages, size)
+    }
+
+    pub fn open_snapshot(&self, tag: &str) -> Option<Frozen> {
+        let snapshot = self.snapshots.iter().find(|snapshot| snapshot.tag == tag)?;
+        Some(self.frozen(snapshot.root, snapshot.pages, snapshot.size))
+    }
+
+    pub fn snapshots(&self) -> &[Snapshot] {
+        &self.snapshots
+    }
+
+    /// The memory that a snapshot refers to, and the part that deleting it would free.
+    pub fn snapshot_memory(&self, snapshot: &Snapshot) -> (u64, u64) {
+        (
+            snapshot.pages * PAGE_SIZE,
+            Tree {
+                map: &self.pool.map,
+                root: snapshot.root,
+            }
+            .own_pages()
+                * PAGE_SIZE,
+        )
+    }
+
+    /// The part of `used_bytes` that no snapshot or clone shares.
+    pub fn own_bytes(&self) -> u64 {
+        self.tree(Root::Live)
+            .own_pages_beside(self.tree(Root::Flushed).root)
+            * PAGE_SIZE
+    }
+
+    pub fn add_snapshot(&mut self, tag: &str, size: u64, disk: &impl Serialize) -> io::Result<()> {
+        let root = self.tree(Root::Live).root;
+        self.snapshots.push(Snapshot {
+            tag: tag.to_owned(),
+            size,
+            root,
+            pages: self.pages,
+        });
+        self.save(disk)
+            .inspect_err(|_| drop(self.snapshots.pop()))?;
+        self.pool.allocator().retain(root);
+        Ok(())
+    }
+
+    /// Returns the snapshot's last hold on its pages, for the caller to drop where that stalls nobody.
+    pub fn remove_snapshot(
+        &mut self,
+        tag: &str,
+        disk: &impl Serialize,
+    ) -> io::Result<Option<Frozen>> {
+        let Some(index) = self
+            .snapshots
+            .iter()
+            .position(|snapshot| snapshot.tag == tag)
+        else {
+            return Ok(None);
+        };
+        let snapshot = self.snapshots.remove(index);
+        self.save(disk)
+            .inspect_err(|_| self.snapshots.insert(index, snapshot.clone()))?;
+        Ok(Some(Frozen {
+            pool: self.pool.clone(),
+            root: snapshot.root,
+            pages: snapshot.pages,
+            size: snapshot.size,
+        }))
+    }
+
+    /// Makes the disk read as `instant`, which is of the same pool.
+    pub fn roll_to(&mut self, instant: &Frozen) {
+        assert!(
+            Arc::ptr_eq(&self.pool, &instant.pool),
+            "an instant of another pool"
+        );
+        let mut editor = self.editor();
+        editor.share(self.slot(Root::Live), instant.root, ROOT_LEVEL);
+        editor.allocator.trim();
+        drop(editor);
+        self.pages = instant.pages;
+    }
+
+    /// A new volume in this one's pool that reads as `instant`. It exists on file once it is saved.
+    pub fn clone_from(&self, instant: &Frozen, id: &str) -> Result<Volume, StoreError> {
+        let folder = self
+            .manifest
+            .as_deref()
+            .and_then(|path| path.parent())
+            .ok_or(StoreError::Failed)?;
+        let mut clone = Volume::empty(self.pool.clone(), Some(manifest::path(folder, id)))?;
+        clone.roll_to(instant);
+        Ok(clone)
+    }
+}

@@ -1,0 +1,166 @@
+use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use scsi::StoreError;
+
+use super::{reopen, scratch};
+use crate::store::{Found, MAX_SIZE, Store, Volume};
+
+const MIB: u64 = 1 << 20;
+
+fn saved_volume(folder: &Path, limit: u64) -> (Store, Volume) {
+    let store = Store::new(folder, limit);
+    let volume = store.create("a").unwrap();
+    volume.save(&()).unwrap();
+    (store, volume)
+}
+
+fn bytes(volume: &Volume, offset: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0xEE; len];
+    volume.read(offset, &mut bytes);
+    bytes
+}
+
+fn fill(volume: &mut Volume) -> u64 {
+    (0..)
+        .step_by(4096)
+        .find(|&offset| volume.write(offset, &[1; 4096]).is_err())
+        .unwrap()
+}
+
+#[test]
+fn holes_take_no_memory_and_a_discard_gives_all_of_it_back() {
+    let folder = scratch();
+    let (_store, mut volume) = saved_volume(folder.path(), 1 << 30);
+    let allocated = || fs::metadata(folder.path().join("a/pool")).unwrap().blocks();
+    let empty = allocated();
+    assert_eq!(bytes(&volume, 1 << 40, 1 << 20), vec![0; 1 << 20]);
+    assert_eq!(allocated(), empty);
+    volume.write(3 * MIB + 5, &vec![7; 9 << 20]).unwrap();
+    assert_eq!(
+        (
+            volume.extent(0, MAX_SIZE).len,
+            volume.extent(3 * MIB, MAX_SIZE).len
+        ),
+        (3 * MIB, 9 * MIB + 4096)
+    );
+    volume.discard(3 * MIB + 5, 9 * MIB).unwrap();
+    assert_eq!((allocated(), volume.used_bytes()), (empty, 0));
+}
+
+#[test]
+fn a_write_past_either_limit_changes_nothing() {
+    for (daemon, disk) in [(MIB, None), (1 << 30, Some(MIB))] {
+        let folder = scratch();
+        let (_store, mut volume) = saved_volume(folder.path(), daemon);
+        volume.set_limit(disk);
+        let end = fill(&mut volume);
+        assert!((MIB - 8 * 4096..MIB).contains(&end));
+        assert_eq!(
+            volume.write(end - 4096, &[2; 8192]),
+            Err(StoreError::NoSpace)
+        );
+        assert_eq!(bytes(&volume, end - 1, 2), [1, 0]);
+        volume.write(0, &[3; 8192]).unwrap();
+        volume.discard(0, 4096).unwrap();
+        volume.write(end, &[4; 4096]).unwrap();
+    }
+}
+
+#[test]
+fn at_the_limit_a_transaction_may_overwrite_but_not_grow() {
+    let folder = scratch();
+    let (store, mut volume) = saved_volume(folder.path(), MIB);
+    let end = fill(&mut volume);
+    for (offset, outcome, byte) in [(0, Ok(()), 9), (end, Err(StoreError::NoSpace), 0)] {
+        volume.begin();
+        volume.write(offset, &[9; 8192]).unwrap();
+        assert_eq!(
+            (volume.commit(), bytes(&volume, offset, 1)[0]),
+            (outcome, byte)
+        );
+        assert_eq!(store.budget.used_bytes(), MIB);
+    }
+}
+
+#[test]
+fn a_thousand_snapshots_come_and_go_without_a_leak() {
+    let folder = scratch();
+    let (store, mut volume) = saved_volume(folder.path(), 1 << 30);
+    volume.write(0, &[1; 65536]).unwrap();
+    let used = store.budget.used_bytes();
+    for round in 0..1000 {
+        volume.add_snapshot("s", MIB, &()).unwrap();
+        volume.write(round % 16 * 4096, &[2; 512]).unwrap();
+        assert_eq!(volume.own_bytes(), 5 * 4096);
+        volume.remove_snapshot("s", &()).unwrap();
+    }
+    assert_eq!(store.budget.used_bytes(), used);
+    assert!(fs::metadata(folder.path().join("a/pool")).unwrap().len() < MIB);
+}
+
+#[test]
+fn what_a_disk_shares_with_its_own_flushed_state_is_its_own() {
+    let folder = scratch();
+    let (_store, mut volume) = saved_volume(folder.path(), 1 << 30);
+    volume.write(0, &[1; 65536]).unwrap();
+    volume.flush();
+    assert_eq!(volume.own_bytes(), volume.used_bytes());
+    volume.write(0, &[2]).unwrap();
+    assert_eq!(volume.own_bytes(), volume.used_bytes());
+}
+
+#[test]
+fn a_damaged_store_is_refused_and_left_alone() {
+    let poke = |offset: u64, word: u32| {
+        move |pool: &Path| {
+            fs::File::options()
+                .write(true)
+                .open(pool)
+                .unwrap()
+                .write_all_at(&word.to_ne_bytes(), offset)
+                .unwrap()
+        }
+    };
+    let manifest = |text: &'static str| {
+        move |pool: &Path| fs::write(pool.with_file_name("a.json"), text).unwrap()
+    };
+    let damages: [(&dyn Fn(&Path), &str); 7] = [
+        (&poke(8, 2), "format version 2"),
+        (&poke(4096, 99_999), "pool is damaged"),
+        (&poke(2 * 4096, 2), "pool is damaged"),
+        (
+            &|pool| {
+                fs::File::options()
+                    .write(true)
+                    .open(pool)
+                    .unwrap()
+                    .set_len(6 * 4096)
+                    .unwrap()
+            },
+            "pool is damaged",
+        ),
+        (&|pool| fs::remove_file(pool).unwrap(), "cannot be opened"),
+        (&manifest(r#"{"format":7}"#), "format version 7"),
+        (&manifest("{"), "manifest is damaged"),
+    ];
+    for (damage, expected) in damages {
+        let folder = scratch();
+        saved_volume(folder.path(), MIB)
+            .1
+            .write(0, &[1; 8192])
+            .unwrap();
+        let pool = folder.path().join("a/pool");
+        damage(&pool);
+        let before = fs::read(&pool).ok();
+        let store = Store::new(folder.path(), MIB);
+        match &store.recover::<()>().unwrap()[..] {
+            [Found::Unreadable { reason, .. }] => assert!(reason.contains(expected), "{reason}"),
+            _ => panic!("accepted, not {expected}"),
+        }
+        assert!(fs::read(&pool).ok() == before);
+        store.remove_unreadable("a").unwrap();
+        assert!(reopen(folder.path()).1.is_empty());
+    }
+}

@@ -1,0 +1,331 @@
+//! Reading a radix tree of pages, and overwriting the pages that it alone refers to.
+//!
+//! Level 0 is a data page, level 1 a leaf, and level 4 the root. A page is a tree's own when it and
+//! every node above it have one reference.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Acquire;
+
+use scsi::Extent;
+
+use super::mapping::{Mapping, Node};
+use super::{HOLE, PAGE_SIZE, Page, step};
+
+pub const ROOT_LEVEL: u32 = 4;
+const PAGE: usize = PAGE_SIZE as usize;
+const FANOUT_BITS: u32 = 10;
+const FANOUT: usize = 1 << FANOUT_BITS;
+
+/// Data pages beneath a page of this level.
+#[inline]
+pub const fn span(level: u32) -> u64 {
+    1 << (FANOUT_BITS * level)
+}
+
+/// The data pages that a range of bytes touches.
+#[inline]
+pub fn touched(offset: u64, len: u64) -> Range<u64> {
+    if len == 0 {
+        0..0
+    } else {
+        offset / PAGE_SIZE..(offset + len).div_ceil(PAGE_SIZE)
+    }
+}
+
+/// Splits a range of data pages beneath a node: each child's index, and the part that is beneath it.
+pub fn children(level: u32, pages: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
+    let bits = FANOUT_BITS * (level - 1);
+    let indexes = if pages.is_empty() {
+        0..0
+    } else {
+        pages.start >> bits..((pages.end - 1) >> bits) + 1
+    };
+    indexes.map(move |index| {
+        let base = index << bits;
+        (
+            index as usize,
+            pages.start.max(base) - base..(pages.end - base).min(1 << bits),
+        )
+    })
+}
+
+#[inline]
+pub fn child(map: &Mapping, node: Page, index: usize) -> Page {
+    if node == HOLE {
+        HOLE
+    } else {
+        map.node(node)[index].load(Acquire)
+    }
+}
+
+#[inline]
+pub fn is_own(map: &Mapping, page: Page) -> bool {
+    page != HOLE && map.references(page).load(Acquire) == 1
+}
+
+/// What it takes to make a range a tree's own.
+#[derive(Debug, Default, PartialEq)]
+pub struct Cost {
+    /// Pages that fill holes.
+    pub added: u64,
+    /// Pages that replace shared ones.
+    pub copied: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Tree<'a> {
+    pub map: &'a Mapping,
+    pub root: Page,
+}
+
+impl<'a> Tree<'a> {
+    /// The leaf above a byte, if every node on the way there passes a test.
+    #[inline]
+    fn leaf(self, offset: u64, passes: impl Fn(Page) -> bool) -> Option<&'a Node> {
+        let mut page = self.root;
+        for level in (1..ROOT_LEVEL).rev() {
+            if !passes(page) {
+                return None;
+            }
+            page = self.map.node(page)[(offset / PAGE_SIZE / span(level)) as usize % FANOUT]
+                .load(Acquire);
+        }
+        passes(page).then(|| self.map.node(page))
+    }
+
+    #[inline]
+    fn data_page(self, offset: u64, passes: impl Fn(Page) -> bool + Copy) -> Option<Page> {
+        let page = self.leaf(offset, passes)?[(offset / PAGE_SIZE) as usize % FANOUT].load(Acquire);
+        passes(page).then_some(page)
+    }
+
+    /// Calls `visit` with the first page and the bytes of each run of neighbouring pages, or of holes.
+    fn runs(self, offset: u64, len: usize, mut visit: impl FnMut(Page, usize, Range<usize>)) {
+        let mut done = 0;
+        while done < len {
+            let at = offset + done as u64;
+            let (index, skipped) = ((at / PAGE_SIZE) as usize % FANOUT, at as usize % PAGE);
+            let wanted = (skipped + len - done).div_ceil(PAGE).min(FANOUT - index);
+            let (first, pages) = match self.leaf(at, |page| page != HOLE) {
+                Some(leaf) => {
+                    let first = leaf[index].load(Acquire);
+                    let expected = |distance: usize| {
+                        if first == HOLE {
+                            HOLE
+                        } else {
+                            first + distance as Page
+                        }
+                    };
+                    let entries = leaf[index..index + wanted].iter().enumerate();
+                    (
+                        first,
+                        entries
+                            .take_while(|(distance, entry)| {
+                                entry.load(Acquire) == expected(*distance)
+                            })
+                            .count(),
+                    )
+                }
+                None => (HOLE, wanted),
+            };
+            let end = len.min(done + pages * PAGE - skipped);
+            visit(first, skipped, done..end);
+            done = end;
+        }
+    }
+
+    #[inline]
+    pub fn read(self, offset: u64, buffer: &mut [u8]) {
+        if offset as usize % PAGE + buffer.len() > PAGE {
+            return self.read_runs(offset, buffer);
+        }
+        match self.data_page(offset, |page| page != HOLE) {
+            Some(page) => self.map.read(page, offset as usize, buffer),
+            None => buffer.fill(0),
+        }
+    }
+
+    #[inline(never)]
+    fn read_runs(self, offset: u64, buffer: &mut [u8]) {
+        self.runs(offset, buffer.len(), |page, skipped, bytes| match page {
+            HOLE => buffer[bytes].fill(0),
+            _ => self.map.read(page, skipped, &mut buffer[bytes]),
+        });
+    }
+
+    /// Writes in place if the whole range is the tree's own, and otherwise not at all.
+    #[inline]
+    pub fn overwrite(self, offset: u64, data: &[u8]) -> bool {
+        if offset as usize % PAGE + data.len() > PAGE {
+            return self.overwrite_runs(offset, data);
+        }
+        let Some(page) = self.data_page(offset, |page| is_own(self.map, page)) else {
+            return data.is_empty();
+        };
+        self.map.write(page, offset as usize, data);
+        step();
+        true
+    }
+
+    #[inline(never)]
+    fn overwrite_runs(self, offset: u64, data: &[u8]) -> bool {
+        let owned = self.owns(offset, data.len() as u64);
+        if owned {
+            self.runs(offset, data.len(), |page, skipped, bytes| {
+                self.map.write(page, skipped, &data[bytes]);
+                step();
+            });
+        }
+        owned
+    }
+
+    pub fn owns(self, offset: u64, len: u64) -> bool {
+        let Range { mut start, end } = touched(offset, len);
+        while start < end {
+            let Some(leaf) = self.leaf(start * PAGE_SIZE, |page| is_own(self.map, page)) else {
+                return false;
+            };
+            let index = start as usize % FANOUT;
+            let count = (end - start).min((FANOUT - index) as u64);
+            if !leaf[index..][..count as usize]
+                .iter()
+                .all(|entry| is_own(self.map, entry.load(Acquire)))
+            {
+                return false;
+            }
+            start += count;
+        }
+        true
+    }
+
+    pub fn cost_to_own(self, pages: Range<u64>) -> Cost {
+        fn add(
+            map: &Mapping,
+            page: Page,
+            level: u32,
+            pages: Range<u64>,
+            own_above: bool,
+            cost: &mut Cost,
+        ) {
+            let own = own_above && is_own(map, page);
+            cost.added += u64::from(page == HOLE);
+            cost.copied += u64::from(page != HOLE && !own);
+            if level > 0 {
+                children(level, pages).for_each(|(index, part)| {
+                    add(map, child(map, page, index), level - 1, part, own, cost)
+                });
+            }
+        }
+        let mut cost = Cost::default();
+        add(self.map, self.root, ROOT_LEVEL, pages, true, &mut cost);
+        cost
+    }
+
+    /// The run of data or of holes that starts at `offset`.
+    pub fn extent(self, offset: u64, max_len: u64) -> Extent {
+        let mapped = self.data_page(offset, |page| page != HOLE).is_some();
+        let change = find(
+            self.map,
+            self.root,
+            ROOT_LEVEL,
+            touched(offset, max_len),
+            !mapped,
+        );
+        Extent {
+            mapped,
+            len: change.map_or(max_len, |page| page * PAGE_SIZE - offset),
+        }
+    }
+
+    /// Pages, nodes included, that no other tree refers to.
+    pub fn own_pages(self) -> u64 {
+        count(self.map, self.root, ROOT_LEVEL, &|page| {
+            is_own(self.map, page)
+        })
+    }
+
+    /// As `own_pages`, but what is shared with the tree at `twin` alone counts as well.
+    pub fn own_pages_beside(self, twin: Page) -> u64 {
+        /// `twin` is the twin's page in the same place, or a hole once that is shared with a third tree.
+        fn own(map: &Mapping, page: Page, twin: Page, level: u32) -> u64 {
+            let allowed = 1 + u32::from(page == twin);
+            if page == HOLE || map.references(page).load(Acquire) > allowed {
+                return 0;
+            }
+            let twin = if is_own(map, twin) && page != twin {
+                twin
+            } else {
+                HOLE
+            };
+            let below = |index| {
+                own(
+                    map,
+                    child(map, page, index),
+                    child(map, twin, index),
+                    level - 1,
+                )
+            };
+            1 + if level == 0 {
+                0
+            } else {
+                (0..FANOUT).map(below).sum()
+            }
+        }
+        own(self.map, self.root, twin, ROOT_LEVEL)
+    }
+
+    /// Pages, nodes included.
+    pub fn pages(self) -> u64 {
+        count(self.map, self.root, ROOT_LEVEL, &|page| page != HOLE)
+    }
+
+    /// The data pages that two trees of one pool do not share, in order.
+    pub fn differences(self, other: Page) -> Vec<u64> {
+        fn add(map: &Mapping, pair: [Page; 2], level: u32, base: u64, found: &mut Vec<u64>) {
+            match level {
+                _ if pair[0] == pair[1] => {}
+                0 => found.push(base),
+                _ => (0..FANOUT).for_each(|index| {
+                    add(
+                        map,
+                        pair.map(|node| child(map, node, index)),
+                        level - 1,
+                        base + index as u64 * span(level - 1),
+                        found,
+                    );
+                }),
+            }
+        }
+        let mut found = Vec::new();
+        add(self.map, [self.root, other], ROOT_LEVEL, 0, &mut found);
+        found
+    }
+}
+
+/// The first data page of a range that is mapped, or that is not.
+pub fn find(map: &Mapping, page: Page, level: u32, pages: Range<u64>, mapped: bool) -> Option<u64> {
+    if page == HOLE || level == 0 {
+        return (!pages.is_empty() && mapped == (page != HOLE)).then_some(pages.start);
+    }
+    children(level, pages).find_map(|(index, part)| {
+        Some(
+            index as u64 * span(level - 1)
+                + find(map, child(map, page, index), level - 1, part, mapped)?,
+        )
+    })
+}
+
+/// Pages at and beneath `page`, going down only through those that pass a test.
+pub fn count(map: &Mapping, page: Page, level: u32, passes: &impl Fn(Page) -> bool) -> u64 {
+    match level {
+        _ if !passes(page) => 0,
+        0 => 1,
+        _ => {
+            1 + map
+                .node(page)
+                .iter()
+                .map(|entry| count(map, entry.load(Acquire), level - 1, passes))
+                .sum::<u64>()
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! One disk's bytes: its tree, its limit and its transactions.
+//!
+//! `&self` reads and overwrites in place, from any number of threads. `&mut self` changes the tree.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use scsi::{Extent, StoreError};
+
+use super::budget::Terms;
+use super::edit::Editor;
+use super::pool::Pool;
+use super::snapshot::Snapshot;
+use super::tree::{ROOT_LEVEL, Tree, touched};
+use super::{HOLE, PAGE_SIZE, Page};
+
+const PAGE: usize = PAGE_SIZE as usize;
+pub(super) static ZEROS: [u8; PAGE] = [0; PAGE];
+
+/// The words of a disk's anchor page that hold roots.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Root {
+    Live = 0,
+    /// What a volatile cache has made durable.
+    Flushed = 1,
+    /// An unfinished transaction, which a restart forgets.
+    Shadow = 2,
+}
+
+pub struct Volume {
+    pub(super) pool: Arc<Pool>,
+    /// None for a volume that only stands in for a lost one.
+    pub(super) manifest: Option<PathBuf>,
+    pub(super) anchor: Page,
+    pub(super) snapshots: Vec<Snapshot>,
+    /// The root that reads and writes go through, and its count of pages.
+    pub(super) current: Root,
+    pub(super) pages: u64,
+    pages_before_transaction: u64,
+    limit: u64,
+}
+
+/// Splits a range of bytes into its whole pages and the ragged ends.
+pub(super) fn split_at_pages(
+    offset: u64,
+    len: u64,
+) -> (Range<u64>, impl Iterator<Item = Range<u64>>) {
+    let end = offset + len;
+    let head_end = offset.next_multiple_of(PAGE_SIZE).min(end);
+    let tail_start = (end / PAGE_SIZE * PAGE_SIZE).max(head_end);
+    let ends = [offset..head_end, tail_start..end]
+        .into_iter()
+        .filter(|bytes| !bytes.is_empty());
+    (touched(head_end, tail_start - head_end), ends)
+}
+
+impl Volume {
+    pub(super) fn at(
+        pool: Arc<Pool>,
+        manifest: Option<PathBuf>,
+        anchor: Page,
+        pages: u64,
+    ) -> Volume {
+        let snapshots = Vec::new();
+        Volume {
+            pool,
+            manifest,
+            anchor,
+            snapshots,
+            current: Root::Live,
+            pages,
+            pages_before_transaction: 0,
+            limit: u64::MAX,
+        }
+    }
+
+    pub(super) fn empty(pool: Arc<Pool>, manifest: Option<PathBuf>) -> Result<Volume, StoreError> {
+        let anchor = pool.allocator().zeroed()?;
+        Ok(Volume::at(pool, manifest, anchor, 0))
+    }
+
+    #[inline]
+    pub(super) fn slot(&self, root: Root) -> &AtomicU32 {
+        &self.pool.map.node(self.anchor)[root as usize]
+    }
+
+    #[inline]
+    pub(super) fn tree(&self, root: Root) -> Tree<'_> {
+        Tree {
+            map: &self.pool.map,
+            root: self.slot(root).load(Acquire),
+        }
+    }
+
+    pub(super) fn editor(&self) -> Editor<'_> {
+        Editor::new(self.pool.allocator())
+    }
+
+    /// Numbers that survive a restart at the price of a store each. A new volume's are zero.
+    pub fn counters(&self) -> &[AtomicU64] {
+        self.pool.map.counters(self.anchor)
+    }
+
+    pub fn set_limit(&mut self, bytes: Option<u64>) {
+        self.limit = bytes.map_or(u64::MAX, |bytes| bytes / PAGE_SIZE);
+    }
+
+    /// The memory that the disk refers to, its tree included.
+    pub fn used_bytes(&self) -> u64 {
+        self.pages * PAGE_SIZE
+    }
+
+    /// How much more it may take, within its own limit and the daemon's.
+    pub fn available_bytes(&self) -> u64 {
+        let budget = &self.pool.budget;
+        let own = self
+            .limit
+            .saturating_sub(self.pages)
+            .saturating_mul(PAGE_SIZE);
+        own.min(budget.limit_bytes().saturating_sub(budget.used_bytes()))
+    }
+
+    #[inline]
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) {
+        self.tree(self.current).read(offset, buffer);
+    }
+
+    /// Writes if that needs no new page; otherwise changes nothing and returns false.
+    #[inline]
+    pub fn overwrite(&self, offset: u64, data: &[u8]) -> bool {
+        self.tree(self.current).overwrite(offset, data)
+    }
+
+    /// Whether `overwrite` would succeed.
+    pub fn owns(&self, offset: u64, len: u64) -> bool {
+        self.tree(self.current).owns(offset, len)
+    }
+
+    pub fn extent(&self, offset: u64, max_len: u64) -> Extent {
+        self.tree(self.current).extent(offset, max_len)
+    }
+
+    /// Allocates whatever `overwrite` needs in a range. Past a limit it allocates nothing.
+    pub fn reserve(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
+        let terms = if self.current == Root::Shadow {
+            Terms::Overdraft
+        } else {
+            Terms::Strict
+        };
+        let room = self.limit.saturating_sub(self.pages);
+        let (result, growth) = self.own(self.current, touched(offset, len), terms, room);
+        self.pages = self.pages.saturating_add_signed(growth);
+        result
+    }
+
+    /// Also returns the pages that the tree has gained, which it may have even after an error.
+    pub(super) fn own(
+        &self,
+        root: Root,
+        pages: Range<u64>,
+        terms: Terms,
+        room: u64,
+    ) -> (Result<(), StoreError>, i64) {
+        if pages.is_empty() {
+            return (Ok(()), 0);
+        }
+        let mut editor = self.editor();
+        let cost = self.tree(root).cost_to_own(pages.clone());
+        match self.pool.budget.hold(cost.added + cost.copied, terms) {
+            Ok(_hold) if cost.added <= room => {
+                editor.allocator.expect(cost.added + cost.copied);
+                let result = editor.own(self.slot(root), ROOT_LEVEL, pages);
+                let growth = editor.growth;
+                // The pages are charged here, and until then the hold must cover them.
+                drop(editor);
+                (result, growth)
+            }
+            _ => (Err(StoreError::NoSpace), 0),
+        }
+    }
+
+    pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), StoreError> {
+        self.reserve(offset, data.len() as u64)?;
+        self.overwrite(offset, data)
+            .then_some(())
+            .ok_or(StoreError::Failed)
+    }
+
+    /// Makes a range read as zeros, and frees the pages that hold nothing else.
+    pub fn discard(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
+        let (whole, ends) = split_at_pages(offset, len);
+        self.clear(whole)?;
+        for bytes in ends {
+            let (start, len) = (
+                bytes.start as usize % PAGE,
+                (bytes.end - bytes.start) as usize,
+            );
+            let mut page = [0; PAGE];
+            self.read(bytes.start - start as u64, &mut page);
+            let already_zero = page[start..][..len] == ZEROS[..len];
+            page[start..][..len].fill(0);
+            if page == ZEROS {
+                self.clear(touched(bytes.start, 1))?;
+            } else if !already_zero {
+                self.own(self.current, touched(bytes.start, 1), Terms::Overdraft, 0)
+                    .0?;
+                self.overwrite(bytes.start, &ZEROS[..len])
+                    .then_some(())
+                    .ok_or(StoreError::Failed)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn clear(&mut self, pages: Range<u64>) -> Result<(), StoreError> {
+        if pages.is_empty() {
+            return Ok(());
+        }
+        // At most the nodes along the two edges of the range are copied, and only in a shared tree.
+        let edges = [pages.start, pages.end - 1]
+            .map(|page| self.tree(self.current).cost_to_own(page..page + 1).copied);
+        let hold = self
+            .pool
+            .budget
+            .hold(edges.iter().sum(), Terms::Overdraft)?;
+        let mut editor = self.editor();
+        let result = editor.clear(self.slot(self.current), ROOT_LEVEL, pages);
+        editor.allocator.trim();
+        let growth = editor.growth;
+        drop((editor, hold));
+        self.pages = self.pages.saturating_add_signed(growth);
+        result
+    }
+
+    /// Sends changes to a copy of the tree until `commit` or `abort`.
+    pub fn begin(&mut self) {
+        self.editor().share(
+            self.slot(Root::Shadow),
+            self.tree(Root::Live).root,
+            ROOT_LEVEL,
+        );
+        (self.current, self.pages_before_transaction) = (Root::Shadow, self.pages);
+    }
+
+    /// Publishes the changes since `begin` with one store, unless they would stay beyond the daemon's limit.
+    pub fn commit(&mut self) -> Result<(), StoreError> {
+        let overdrawn = self.pool.budget.overdrawn();
+        if overdrawn > 0 {
+            let (freed, taken) = (
+                self.tree(Root::Live).own_pages(),
+                self.tree(Root::Shadow).own_pages(),
+            );
+            if taken > freed && overdrawn > freed {
+                self.abort();
+                return Err(StoreError::NoSpace);
+            }
+        }
+        self.editor().share(
+            self.slot(Root::Live),
+            self.tree(Root::Shadow).root,
+            ROOT_LEVEL,
+        );
+        self.end_transaction();
+        Ok(())
+    }
+
+    pub fn abort(&mut self) {
+        self.pages = self.pages_before_transaction;
+        self.end_transaction();
+    }
+
+    fn end_transaction(&mut self) {
+        self.editor()
+            .replace(self.slot(Root::Shadow), HOLE, ROOT_LEVEL);
+        self.current = Root::Live;
+    }
+}
