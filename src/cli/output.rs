@@ -1,0 +1,119 @@
+//! Printing results, errors and progress.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+/// A hostile name must not fill the screen.
+const MAX_MESSAGE_LEN: usize = 1000;
+
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+pub struct ReaderGone;
+
+pub fn output_error(error: io::Error) -> anyhow::Error {
+    if error.kind() == io::ErrorKind::BrokenPipe {
+        ReaderGone.into()
+    } else {
+        anyhow::Error::new(error).context("cannot write to standard output")
+    }
+}
+
+/// Users' text may hold line ends and a terminal's escapes.
+pub fn one_line(text: &str) -> String {
+    text.chars()
+        .map(|letter| {
+            if letter.is_control() {
+                letter.escape_default().to_string()
+            } else {
+                letter.to_string()
+            }
+        })
+        .collect()
+}
+
+pub fn warn(message: &str) {
+    let letters: Vec<char> = one_line(message).chars().collect();
+    // The cause is at the start, and the remedy at the end.
+    let line: String = match letters.len().checked_sub(MAX_MESSAGE_LEN) {
+        Some(excess @ 1..) => [
+            &letters[..MAX_MESSAGE_LEN / 4],
+            &['…'],
+            &letters[MAX_MESSAGE_LEN / 4 + excess..],
+        ]
+        .concat()
+        .iter()
+        .collect(),
+        _ => letters.iter().collect(),
+    };
+    let _ = writeln!(io::stderr(), "tcmu-mem: {line}");
+}
+
+pub fn complain(message: &str, status: u8) -> ExitCode {
+    warn(message);
+    status.into()
+}
+
+pub fn print_lines(lines: impl IntoIterator<Item = impl Display>) -> Result<()> {
+    let text: String = lines.into_iter().map(|line| format!("{line}\n")).collect();
+    io::stdout()
+        .write_all(text.as_bytes())
+        .map_err(output_error)
+}
+
+pub fn print_json(report: &impl Serialize) -> Result<()> {
+    print_lines([serde_json::to_string_pretty(report)?])
+}
+
+/// A heading that starts with `>` is of a column that is aligned to the right.
+pub fn print_table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+    let top = headings
+        .iter()
+        .map(|heading| heading.trim_start_matches('>').to_owned())
+        .collect();
+    let rows: Vec<Vec<String>> = [top]
+        .into_iter()
+        .chain(rows)
+        .map(|row: Vec<String>| row.iter().map(|cell| one_line(cell)).collect())
+        .collect();
+    let widths: Vec<_> = (0..headings.len())
+        .map(|column| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        })
+        .collect();
+    print_lines(rows.iter().map(|row| {
+        let cell = |((text, width), heading): ((&String, &usize), &&str)| {
+            if heading.starts_with('>') {
+                format!("{text:>width$}")
+            } else {
+                format!("{text:<width$}")
+            }
+        };
+        row.iter()
+            .zip(&widths)
+            .zip(headings)
+            .map(cell)
+            .collect::<Vec<_>>()
+            .join("  ")
+            .trim_end()
+            .to_owned()
+    }))
+}
+
+/// It shows only on a terminal.
+pub fn progress_bar(doing: &'static str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes} {binary_bytes_per_sec}")
+            .expect("a valid template");
+    ProgressBar::no_length()
+        .with_style(style)
+        .with_message(doing)
+        .with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,23 @@
+//! `save`: the daemon sends one instant, and this process writes the file.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::output::progress_bar;
+use crate::control::{Frame, Moment, Request, SaveHeader, client};
+use crate::image::Draft;
+
+pub fn save(what: Moment, path: &Path) -> Result<()> {
+    let mut connection = client::connect()?;
+    let draft = Draft::new(path)?;
+    let header: SaveHeader = connection.ask(&Request::Save(what))?;
+    draft.set_len(header.size)?;
+    let progress = progress_bar("saving");
+    progress.set_length(header.used);
+    while let Frame::Bytes(offset, bytes) = connection.receive_frame()? {
+        draft.write(offset, bytes)?;
+        progress.inc(bytes.len() as u64);
+    }
+    draft.commit()
+}

@@ -1,0 +1,50 @@
+//! Kernel modules.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, ensure};
+
+/// sudo's and cron's PATH may lack the sbin folders.
+pub(super) fn system_tool(name: &str) -> Command {
+    let mut command = Command::new(name);
+    command.env(
+        "PATH",
+        format!(
+            "{}:/usr/sbin:/sbin",
+            std::env::var("PATH").unwrap_or_default()
+        ),
+    );
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    command
+}
+
+fn is_loaded(module: &str) -> bool {
+    let folder = Path::new("/sys/module").join(module);
+    // A built-in module has no state, and one that another process is still loading is not ready.
+    folder.exists()
+        && super::read_attribute(folder.join("initstate")).is_none_or(|state| state == "live")
+}
+
+fn modprobe(arguments: &[&str]) -> bool {
+    system_tool("modprobe")
+        .args(arguments)
+        .status()
+        .is_ok_and(|status| status.success())
+}
+
+/// `feature` is what users know the module as.
+pub fn load_module(module: &str, feature: &str) -> Result<()> {
+    ensure!(
+        is_loaded(module) || modprobe(&[module]),
+        "this kernel has no {feature}: the module {module} cannot be loaded; install the kernel's extra modules or boot a kernel that has it"
+    );
+    Ok(())
+}
+
+pub fn can_load(module: &str) -> bool {
+    is_loaded(module) || modprobe(&["--dry-run", module])
+}

@@ -1,0 +1,163 @@
+//! The daemon's folder under `/run`, which is for root alone, and the daemon's standing on the machine.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sys::mman::{MlockAllFlags, mlockall};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::{Process, read_attribute, sys, write_attribute};
+
+pub const FOLDER: &str = "/run/tcmu-mem";
+pub const SOCKET: &str = "/run/tcmu-mem/control.sock";
+pub const STORE: &str = "/run/tcmu-mem/store";
+/// Of a daemon that `create` or `run` has started.
+pub const LOG: &str = "/run/tcmu-mem/log";
+const LOCK: &str = "/run/tcmu-mem/lock";
+
+/// A disk takes four descriptors, and more for ublk and NBD.
+const WANTED_DESCRIPTORS: u64 = 65536;
+
+pub fn make_folder() -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(FOLDER)
+        .and_then(|()| fs::set_permissions(FOLDER, Permissions::from_mode(0o700)))
+        .with_context(|| format!("cannot make {FOLDER}"))
+}
+
+/// The right to the store and the backstores, for as long as this process lives or holds it.
+pub struct Lock(File);
+
+impl Lock {
+    /// None if a daemon holds it. One that is on its way out, or a command that holds it briefly, is waited for.
+    pub fn take() -> Result<Option<Lock>> {
+        make_folder()?;
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(LOCK)
+            .with_context(|| format!("cannot open {LOCK}"))?;
+        let deadline = Instant::now() + Duration::from_secs(10);
+        loop {
+            match file.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).context(format!("cannot lock {LOCK}"));
+                }
+                Err(TryLockError::WouldBlock) if Instant::now() > deadline || holder_serves() => {
+                    return Ok(None);
+                }
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            }
+        }
+        file.set_len(0)
+            .and_then(|()| writeln!(file, "{}", std::process::id()))
+            .with_context(|| format!("cannot write {LOCK}"))?;
+        Ok(Some(Lock(file)))
+    }
+
+    pub fn holder() -> Option<Process> {
+        Process::with_pid(read_attribute(LOCK)?.parse().ok()?)
+    }
+
+    /// Leaves nothing that suggests a daemon, and no mount unless it holds a disk.
+    pub fn tidy_up(&self) {
+        let _ = fs::remove_file(SOCKET);
+        if super::entries(STORE).is_empty() {
+            let _ = umount2(STORE, MntFlags::MNT_DETACH);
+        }
+        let _ = self.0.set_len(0);
+    }
+}
+
+/// A daemon that was killed a moment ago still has its socket, but no longer greets.
+fn holder_serves() -> bool {
+    let Ok(mut socket) = UnixStream::connect(SOCKET) else {
+        return false;
+    };
+    socket
+        .set_read_timeout(Some(Duration::from_secs(1)))
+        .is_ok()
+        && std::io::Read::read(&mut socket, &mut [0]).is_ok_and(|len| len == 1)
+}
+
+/// A tmpfs of our own is not bound by the size of `/run`, and outlives the daemon.
+pub fn mount_store() -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(STORE)
+        .with_context(|| format!("cannot make {STORE}"))?;
+    if fs::metadata(STORE)?.dev() != fs::metadata(FOLDER)?.dev() {
+        return Ok(());
+    }
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC | MsFlags::MS_NOATIME;
+    let with = |options: &str| mount(Some("tcmu-mem"), STORE, Some("tmpfs"), flags, Some(options));
+    let usual = "size=100%,mode=0700";
+    // Asking an older kernel for noswap would put an error in its log.
+    let noswap = if kernel_version() >= (6, 4) {
+        with(&format!("{usual},noswap"))
+    } else {
+        Err(nix::errno::Errno::EINVAL)
+    };
+    noswap.or_else(|_| with(usual)).with_context(|| {
+        format!("cannot mount a tmpfs on {STORE}; in a container, run it privileged")
+    })
+}
+
+pub fn kernel_version() -> (u32, u32) {
+    let release = read_attribute("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut numbers = release
+        .split(|letter: char| !letter.is_ascii_digit())
+        .map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
+/// Lets the daemon go on when memory is short and is being freed by writing to its disks.
+/// Call it before starting threads, which inherit it.
+pub fn harden() {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((0, 0));
+    let descriptors = setrlimit(
+        Resource::RLIMIT_NOFILE,
+        soft.max(WANTED_DESCRIPTORS),
+        hard.max(WANTED_DESCRIPTORS),
+    );
+    let steps: [(&str, Result<()>); 4] = [
+        (
+            "raise the limit of open files",
+            descriptors
+                .or_else(|_| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
+                .map_err(Into::into),
+        ),
+        (
+            "become an I/O flusher",
+            sys::become_io_flusher().map_err(Into::into),
+        ),
+        // Killing the daemon frees no disk's memory, and stops the writeback that would free some.
+        (
+            "shield the daemon from the OOM killer",
+            write_attribute("/proc/self/oom_score_adj", "-1000"),
+        ),
+        (
+            "lock the daemon's code in memory",
+            mlockall(
+                MlockAllFlags::MCL_CURRENT | MlockAllFlags::from_bits_retain(libc::MCL_ONFAULT),
+            )
+            .map_err(Into::into),
+        ),
+    ];
+    for (step, outcome) in steps {
+        if let Err(error) = outcome {
+            log::warn!("cannot {step}: {error:#}");
+        }
+    }
+}

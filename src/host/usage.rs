@@ -1,0 +1,198 @@
+//! Who is using a block device.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::{BlockDevice, entries, file_name, read_attribute};
+
+/// The machine's mounts and swap devices at one moment.
+pub struct Usage {
+    /// The device and the mount point of each, in the order of mounting.
+    mounts: Vec<(Option<u64>, PathBuf)>,
+    swaps: Vec<u64>,
+}
+
+fn device_number(path: &Path) -> Option<u64> {
+    // Looking at any other path could wait on a dead filesystem.
+    let metadata = path.starts_with("/dev").then(|| fs::metadata(path))?.ok()?;
+    metadata
+        .file_type()
+        .is_block_device()
+        .then(|| metadata.rdev())
+}
+
+/// procfs writes a space, a tab, a newline or a backslash in a path as three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut pieces = field.split(|&byte| byte == b'\\');
+    let mut bytes = pieces.next().unwrap_or_default().to_vec();
+    for piece in pieces {
+        let (digits, rest) = piece.split_at(piece.len().min(3));
+        bytes.push(digits.iter().fold(0u8, |value, digit| {
+            value.wrapping_mul(8).wrapping_add(digit & 7)
+        }));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
+}
+
+fn table(path: &str) -> Vec<Vec<PathBuf>> {
+    let text = fs::read(path).unwrap_or_default();
+    let fields = |line: &[u8]| {
+        line.split(u8::is_ascii_whitespace)
+            .filter(|field| !field.is_empty())
+            .map(unescape)
+            .collect()
+    };
+    text.split(|&byte| byte == b'\n').map(fields).collect()
+}
+
+impl Usage {
+    pub fn now() -> Usage {
+        // The source, not the mount's device number: btrfs gives its mounts numbers of their own.
+        let mount =
+            |fields: Vec<PathBuf>| Some((device_number(fields.first()?), fields.get(1)?.clone()));
+        Usage {
+            mounts: table("/proc/self/mounts")
+                .into_iter()
+                .filter_map(mount)
+                .collect(),
+            swaps: table("/proc/swaps")
+                .iter()
+                .filter_map(|fields| device_number(fields.first()?))
+                .collect(),
+        }
+    }
+
+    /// The latest first.
+    pub fn mount_points(&self, devices: &[BlockDevice]) -> Vec<&Path> {
+        let numbers: Vec<_> = devices.iter().filter_map(BlockDevice::number).collect();
+        let ours = self
+            .mounts
+            .iter()
+            .rev()
+            .filter(|(number, _)| number.is_some_and(|number| numbers.contains(&number)));
+        ours.map(|(_, point)| point.as_path()).collect()
+    }
+
+    /// Whether the filesystem that shows at a mount point is on one of these devices.
+    pub(super) fn is_on_top(&self, point: &Path, devices: &[BlockDevice]) -> bool {
+        let top = self
+            .mounts
+            .iter()
+            .rev()
+            .find(|(_, other)| other == point)
+            .and_then(|(number, _)| *number);
+        top.is_some() && devices.iter().any(|device| device.number() == top)
+    }
+
+    pub fn is_swap(&self, device: &BlockDevice) -> bool {
+        device
+            .number()
+            .is_some_and(|number| self.swaps.contains(&number))
+    }
+
+    /// A use of the device, or of one above it, that keeps state of its own about the bytes.
+    pub fn mounted(&self, device: &BlockDevice) -> Option<String> {
+        device.stack().iter().find_map(|layer| {
+            match self.mount_points(std::slice::from_ref(layer)).first() {
+                Some(point) => Some(format!("{} is mounted on {point:?}", layer.label())),
+                None if self.is_swap(layer) => Some(format!("{} is in use as swap", layer.label())),
+                None => is_claimed(layer).then(|| {
+                    format!(
+                        "{} is mounted in another namespace, or open exclusively",
+                        layer.label()
+                    )
+                }),
+            }
+        })
+    }
+
+    /// Any use at all.
+    pub fn any(&self, device: &BlockDevice) -> Option<String> {
+        let own: Vec<_> = device
+            .partitions()
+            .into_iter()
+            .chain([device.clone()])
+            .collect();
+        let held = || {
+            own.iter().find_map(|part| {
+                Some(format!(
+                    "{} is part of {}",
+                    part.path(),
+                    part.holders().first()?.label()
+                ))
+            })
+        };
+        let looped = || {
+            own.iter().find_map(|part| {
+                Some(format!(
+                    "{} is behind {}",
+                    part.path(),
+                    loop_devices_on(part).first()?.path()
+                ))
+            })
+        };
+        self.mounted(device)
+            .or_else(held)
+            .or_else(looped)
+            .or_else(|| opener(&own))
+    }
+}
+
+/// Whether something other than a device above it has it to itself.
+fn is_claimed(device: &BlockDevice) -> bool {
+    let busy = |error: std::io::Error| error.raw_os_error() == Some(libc::EBUSY);
+    device
+        .stack()
+        .iter()
+        .all(|layer| layer.holders().is_empty())
+        && File::options()
+            .read(true)
+            .custom_flags(libc::O_EXCL | libc::O_NONBLOCK)
+            .open(device.path())
+            .is_err_and(busy)
+}
+
+pub(super) fn loop_devices_on(device: &BlockDevice) -> Vec<BlockDevice> {
+    let all = entries("/sys/block")
+        .into_iter()
+        .map(|path| BlockDevice(file_name(&path)));
+    all.filter(|other| {
+        other.0.starts_with("loop") && other.attribute("loop/backing_file") == Some(device.path())
+    })
+    .collect()
+}
+
+fn opener(devices: &[BlockDevice]) -> Option<String> {
+    let paths: Vec<PathBuf> = devices.iter().map(|device| device.path().into()).collect();
+    entries("/proc").iter().find_map(|process| {
+        let pid: u32 = file_name(process)
+            .parse()
+            .ok()
+            .filter(|&pid| pid != std::process::id())?;
+        let path = entries(process.join("fd"))
+            .iter()
+            .filter_map(|link| fs::read_link(link).ok())
+            .find(|path| paths.contains(path))?;
+        // udev looks at a device for a moment after every write to it.
+        let name = read_attribute(process.join("comm")).filter(|name| !name.contains("udev"))?;
+        Some(format!(
+            "{} is open in {name:?} (pid {pid})",
+            path.display()
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_mount_point_may_hold_spaces_and_backslashes() {
+        assert_eq!(
+            super::unescape(br"/mnt/a\040b\134040"),
+            std::path::Path::new(r"/mnt/a b\040")
+        );
+    }
+}
