@@ -15,13 +15,13 @@ assert_decodes() { # 'COMMAND' TEXT...
 test_tools_decode_the_disk() {
   local disk
   disk=$(tcmu-mem create d --size 64M --physical 4096 --serial S123 --vendor ACME --product 'My Disk')
-  dd if=/dev/urandom of="$disk" bs=1M count=3 oflag=direct status=none
+  dd if=/dev/urandom of="$disk" bs=512K count=7 oflag=direct status=none
   assert_decodes "sg_inq -d $disk" 'Vendor identification: ACME' 'My Disk' 'Unit serial number: S123' SPC-4 SBC-3
   assert_decodes "sg_vpd -a $disk" 0x6001405 'Maximum compare and write length: 255' 'Non-rotating' 'Extended copy'
   assert_decodes "sg_readcap -l $disk" 'lbpme=1, lbprz=1' 'physical block length=4096'
   assert_decodes "sg_opcodes $disk" 'Compare and write' 'Write atomic(16)' 'Persistent reserve out'
-  assert_decodes "sg_logs -a $disk" 'Total bytes processed = 3145728' 'Used LBA mapping threshold resource count: 3' \
-    'number of logical blocks received = 6144'
+  assert_decodes "sg_logs -a $disk" 'Total bytes processed = 3670016' 'Used LBA mapping threshold resource count: 4' \
+    'number of logical blocks received = 7168'
   assert_decodes "sg_rtpg -d $disk" 'active/optimized'
   assert_decodes "sg_senddiag -t $disk" 'Default self-test returned GOOD'
   assert_decodes "sg_copy_results -p $disk" 'Maximum segment length: 4194304'
