@@ -10,7 +10,8 @@ test_targetcli_disk_holds_xfs_and_reads_back_over_iscsi() {
   targetcli /backstores/user:mem create name=d size=512M cfgstring=default
   targetcli_do "/loopback create $wwn" "/loopback/$wwn/luns/ create /backstores/user:mem/d" \
     "/iscsi create $iqn" "/iscsi/$iqn/tpg1/luns/ create /backstores/user:mem/d" \
-    "/iscsi/$iqn/tpg1/portals/ create 127.0.0.1" "/iscsi/$iqn/tpg1 set attribute generate_node_acls=1"
+    "/iscsi/$iqn/tpg1/portals/ create 127.0.0.1" \
+    "/iscsi/$iqn/tpg1 set attribute generate_node_acls=1 demo_mode_write_protect=0"
   udevadm settle
   disk=$(loop_devices d)
   assert_eq "$(blockdev --getsize64 "$disk")" $((512 << 20))
@@ -26,8 +27,8 @@ test_targetcli_disk_holds_xfs_and_reads_back_over_iscsi() {
   remote=$(iscsi_login "iscsi://127.0.0.1/$iqn/0")
   assert_ne "$remote" "$disk"
   assert_eq "$(disk_sum "$remote" "$(rounds 64 512)")" "$(disk_sum "$disk" "$(rounds 64 512)")"
-  mount -o ro "$remote" mnt
-  fio_verify mnt/file "$(rounds 32M 256M)" --rw=randread --readonly
+  mount "$remote" mnt
+  fio_verify mnt/file "$(rounds 32M 256M)" --verify_only
   umount mnt
   assert_quiet_kernel
 }

@@ -26,7 +26,7 @@ test_scripts_tune_the_disk_and_keep_to_loopback() {
   url=$(export-iscsi My_disk)
   assert_eq "$(blockdev --getss "$disk")" 4096
   assert_contains "$(<"/sys/block/${disk#/dev/}/queue/scheduler")" '[none]'
-  assert_eq "$(<"/sys/block/${disk#/dev/}/queue/max_sectors_kb")" 1024
+  assert_eq "$(<"/sys/block/${disk#/dev/}/queue/optimal_io_size")" 1048576
   assert_eq "$(cat "$(backstore_path My_disk)"/attrib/{cmd_ring_size_mb,data_pages_per_blk,nl_reply_supported} | xargs)" '1 32 -1'
   assert_eq "$(ss -Hltn 'sport = 3260' | awk '{ print $4 }')" 127.0.0.1:3260
 
