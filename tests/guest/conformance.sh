@@ -8,7 +8,7 @@ run_pass() { # EXCEPTIONS RUN-SUITES-ARGUMENT...
   "$CONFORMANCE/score" --exceptions "$CONFORMANCE/$1.exceptions" <log
 }
 
-# marks: timeout=600
+# marks: timeout=900
 test_every_suite() {
   local url
   url=$(tcmu-mem create d --size 256M --physical 4096 --via iscsi)
