@@ -19,6 +19,16 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// An identity of revision 1.
+    pub fn new(vendor: &str, product: &str, serial: &str) -> Identity {
+        Identity {
+            vendor: vendor.into(),
+            product: product.into(),
+            revision: "1".into(),
+            serial: serial.into(),
+        }
+    }
+
     /// The NAA 6 identifier: LIO's company id, then 100 bits of the serial's SHA-256.
     ///
     /// Initiators recognise a disk by it, so the derivation must never change.

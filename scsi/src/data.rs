@@ -22,6 +22,39 @@ pub trait DataOut {
     fn next(&mut self, max: usize) -> &[u8];
 }
 
+/// A buffer that serves both ways through one cursor, as TCMU's does. It is both [`DataIn`] and [`DataOut`].
+pub trait Pieces {
+    /// Bytes not yet taken.
+    fn left(&self) -> usize;
+
+    /// Takes the next piece: 1 to `max` bytes, or none at the end.
+    fn take(&mut self, max: usize) -> &mut [u8];
+}
+
+impl<T: Pieces> DataIn for T {
+    #[inline]
+    fn room(&self) -> usize {
+        self.left()
+    }
+
+    #[inline]
+    fn next_mut(&mut self, max: usize) -> &mut [u8] {
+        self.take(max)
+    }
+}
+
+impl<T: Pieces> DataOut for T {
+    #[inline]
+    fn remaining(&self) -> usize {
+        self.left()
+    }
+
+    #[inline]
+    fn next(&mut self, max: usize) -> &[u8] {
+        self.take(max)
+    }
+}
+
 /// A plain byte slice as an initiator's buffer.
 #[derive(Debug)]
 pub struct Buffer<'a> {
@@ -41,25 +74,15 @@ impl<'a> Buffer<'a> {
     }
 }
 
-impl DataIn for Buffer<'_> {
-    fn room(&self) -> usize {
+impl Pieces for Buffer<'_> {
+    fn left(&self) -> usize {
         self.bytes.len() - self.taken
     }
 
-    fn next_mut(&mut self, max: usize) -> &mut [u8] {
+    fn take(&mut self, max: usize) -> &mut [u8] {
         let start = self.taken;
-        self.taken += max.min(self.room());
+        self.taken += max.min(self.left());
         &mut self.bytes[start..self.taken]
-    }
-}
-
-impl DataOut for Buffer<'_> {
-    fn remaining(&self) -> usize {
-        self.room()
-    }
-
-    fn next(&mut self, max: usize) -> &[u8] {
-        self.next_mut(max)
     }
 }
 

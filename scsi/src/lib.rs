@@ -61,7 +61,7 @@ mod xcopy;
 pub use attention::Attention;
 pub use command::{Access, Kind, access, cdb_len};
 pub use config::{Config, Identity};
-pub use data::{Buffer, DataIn, DataOut};
+pub use data::{Buffer, DataIn, DataOut, Pieces};
 pub use limits::{MAX_SIZE, MAX_TRANSFER_BYTES};
 pub use opcodes::{Opcode, opcodes};
 pub use sense::Sense;

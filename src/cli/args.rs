@@ -5,14 +5,15 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Args, Parser, Subcommand, value_parser};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::config::{
     Options, parse_block_size, parse_duration, parse_limit, parse_name, parse_seconds, parse_size,
     parse_timeout,
 };
-use crate::control::{Moment, Via};
+use crate::control::Moment;
 use crate::fault::{Keep, Rule, RuleArgs};
+use crate::frontend::nbd;
 use crate::lio::iscsi::{parse_iqn, parse_portal};
 
 const EXAMPLES: &str = "\
@@ -169,6 +170,18 @@ pub struct DiskArgs {
     pub way: WayArgs,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Via {
+    /// A SCSI disk of this machine, /dev/sdX
+    Loop,
+    /// An iSCSI target, printed as an iscsi:// URL
+    Iscsi,
+    /// /dev/ublkbN: the fastest, and not SCSI
+    Ublk,
+    /// /dev/nbdN, or with --listen a socket for qemu and nbdcopy
+    Nbd,
+}
+
 #[derive(Args)]
 pub struct WayArgs {
     /// The way in
@@ -186,6 +199,15 @@ pub struct WayArgs {
     /// iSCSI: a file of one line that holds the CHAP secret
     #[arg(long, value_name = "FILE", requires = "chap_user")]
     pub chap_secret_file: Option<PathBuf>,
+    /// NBD: sockets between /dev/nbdN and the daemon [default: 2]
+    #[arg(long, value_name = "N", conflicts_with = "listen", value_parser = value_parser!(u8).range(1..=16))]
+    pub sockets: Option<u8>,
+    /// NBD: serve clients at a Unix socket's path, a PORT of 127.0.0.1, or ADDRESS:PORT
+    #[arg(long, value_name = "WHERE", value_parser = nbd::Address::parse)]
+    pub listen: Option<nbd::Address>,
+    /// NBD: allow --listen beyond loopback, where anyone who reaches the port has the disk
+    #[arg(long, requires = "listen")]
+    pub allow_remote: bool,
 }
 
 #[derive(Args)]

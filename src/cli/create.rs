@@ -3,20 +3,19 @@
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 
 use super::BadUsage;
-use super::args::{DiskArgs, WayArgs};
+use super::args::{DiskArgs, Via, WayArgs};
 use super::output::progress_bar;
 use crate::config::{DEFAULT_BLOCK_SIZE, Origin, check_size};
-use crate::control::{
-    Connection, Contents, Frame, Hangup, Moment, NewDisk, Request, Via, Way, client,
-};
+use crate::control::{Connection, Contents, Frame, Hangup, Moment, NewDisk, Request, Way, client};
 use crate::host::require_root;
 use crate::image::Image;
 use crate::lio::iscsi::Admission;
 
 pub const CHAP_SECRET_VARIABLE: &str = "TCMU_MEM_CHAP_SECRET";
+const DEFAULT_NBD_SOCKETS: u8 = 2;
 const MAX_SECRET_FILE_BYTES: u64 = 4096;
 
 /// Takes the file as editors save it: with a line end, and perhaps a byte order mark.
@@ -33,18 +32,37 @@ fn read_secret(path: &Path) -> Result<String> {
 impl WayArgs {
     pub fn describe(&self) -> Result<Way> {
         let for_iscsi = self.portal.is_some() || !self.allow.is_empty() || self.chap_user.is_some();
-        ensure!(
-            !for_iscsi || self.via == Via::Iscsi,
-            BadUsage(anyhow!(
+        let for_nbd = self.sockets.is_some() || self.listen.is_some();
+        let mistake = match (self.via, &self.listen) {
+            (via, _) if for_iscsi && via != Via::Iscsi => {
                 "--portal, --allow and --chap-user are for iSCSI; add --via iscsi"
-            ))
-        );
-        let secret = || {
-            match &self.chap_secret_file {
+            }
+            (via, _) if for_nbd && via != Via::Nbd => {
+                "--listen and --sockets are for NBD; add --via nbd"
+            }
+            (_, Some(address)) if !address.is_local() && !self.allow_remote => {
+                "NBD has no authentication, so anyone who can reach that address would have the disk; add --allow-remote if you mean it"
+            }
+            (Via::Loop, _) => return Ok(Way::Loop),
+            (Via::Iscsi, _) => return self.admission().map(Way::Iscsi),
+            (Via::Ublk, _) => return Ok(Way::Ublk),
+            (Via::Nbd, Some(address)) => return Ok(Way::NbdListener(address.clone())),
+            (Via::Nbd, None) => {
+                return Ok(Way::NbdDevice {
+                    sockets: self.sockets.unwrap_or(DEFAULT_NBD_SOCKETS),
+                });
+            }
+        };
+        Err(BadUsage(anyhow!(mistake)).into())
+    }
+
+    fn admission(&self) -> Result<Admission> {
+        let secret = || match &self.chap_secret_file {
             Some(path) => read_secret(path),
-            None => std::env::var(CHAP_SECRET_VARIABLE)
-                .map_err(|_| BadUsage(anyhow!("--chap-user needs a secret; give --chap-secret-file, or set {CHAP_SECRET_VARIABLE}")).into()),
-        }
+            None => std::env::var(CHAP_SECRET_VARIABLE).map_err(|_| {
+                let remedy = format!("give --chap-secret-file, or set {CHAP_SECRET_VARIABLE}");
+                BadUsage(anyhow!("--chap-user needs a secret; {remedy}")).into()
+            }),
         };
         let chap = self
             .chap_user
@@ -57,10 +75,7 @@ impl WayArgs {
             chap,
         };
         admission.check().map_err(BadUsage)?;
-        Ok(Way {
-            via: self.via,
-            admission,
-        })
+        Ok(admission)
     }
 }
 

@@ -220,6 +220,8 @@ pub fn examine(json: bool) -> Result<ExitCode> {
         ),
         module("tcm_loop", "/dev/sdX", Outcome::Failed),
         module("iscsi_target_mod", "--via iscsi", Outcome::Warning),
+        module("ublk_drv", "--via ublk", Outcome::Warning),
+        module("nbd", "/dev/nbdN", Outcome::Warning),
         Check::ok("udev", "running").unless(
             host::udev_runs(),
             Outcome::Warning,

@@ -26,6 +26,7 @@ use crate::control::{Moment, Request};
 use crate::daemon;
 use crate::fault::Cut;
 use crate::frontend::Pace;
+use crate::host::{ERRAND_ARGUMENT, Errand};
 
 const BAD_USAGE: u8 = 2;
 
@@ -55,6 +56,14 @@ pub fn usage_line(error: &clap::Error) -> String {
 }
 
 pub fn main() -> ExitCode {
+    if let [_, first, errand] = &std::env::args_os().collect::<Vec<_>>()[..]
+        && first == ERRAND_ARGUMENT
+    {
+        return Errand::perform(errand).map_or_else(
+            |error| complain(&format!("{error:#}"), 1),
+            |()| ExitCode::SUCCESS,
+        );
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error)

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use byteorder::{ByteOrder, NativeEndian};
-use clap::ValueEnum;
 use scsi::Kind;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Cache, Options, parse_name};
 use crate::disk::{Totals, Traced};
 use crate::fault::{Cut, Rule};
+use crate::frontend::nbd;
 use crate::lio::iscsi::Admission;
 
 /// The daemon's first line, sent once it is ready and will not leave before it has answered.
@@ -113,19 +113,13 @@ impl fmt::Display for Moment {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
-pub enum Via {
-    /// A SCSI disk of this machine, /dev/sdX
-    #[default]
-    Loop,
-    /// An iSCSI target, printed as an iscsi:// URL
-    Iscsi,
-}
-
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Way {
-    pub via: Via,
-    pub admission: Admission,
+pub enum Way {
+    Loop,
+    Iscsi(Admission),
+    Ublk,
+    NbdDevice { sockets: u8 },
+    NbdListener(nbd::Address),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

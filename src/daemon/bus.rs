@@ -190,7 +190,9 @@ impl Seat<'_> {
                     .context("the bus policy is missing")?;
             }
             [owner] if Some(owner) == ours => {}
-            [owner, ..] if Some(owner) == ours => drop(self.bus.release_name(SERVICE)?),
+            [owner, ..] if Some(owner) == ours => {
+                self.bus.release_name(SERVICE).map(|_reply| ())?
+            }
             [owner, ..] if Some(owner) == self.registered_with.as_ref() => {}
             [owner, ..] => {
                 let _ = uio::netlink::turn_replies_off();

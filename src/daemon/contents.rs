@@ -64,7 +64,7 @@ fn swap_contents(
     attention: Attention,
     swap: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    devices.iter().try_for_each(BlockDevice::drop_page_caches)?;
+    BlockDevice::drop_page_caches(devices.iter().flat_map(BlockDevice::stack))?;
     swap()?;
     for device in devices {
         device.revalidate()?;

@@ -194,7 +194,7 @@ impl Daemon {
         let paths = self.attach(disk, &new.way, new.paths)?;
         // The rules come last, or the kernel's and udev's first look at the disk would meet them.
         for rule in &new.faults {
-            disk.add_fault(rule.clone())?;
+            self.add_fault(&new.name, rule.clone())?;
         }
         if new.owned {
             self.supervisor().watch_owner(client)?;

@@ -3,6 +3,7 @@
 mod backstores;
 mod bus;
 mod contents;
+mod entry;
 mod making;
 mod paths;
 mod removal;

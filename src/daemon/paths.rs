@@ -1,6 +1,5 @@
 //! Plugging a disk's paths in and out, and telling them of a new size.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,43 +7,34 @@ use anyhow::{Context, Result, bail, ensure};
 use uio::Backstore;
 
 use super::Daemon;
-use super::supervisor::{Entry, Supervisor};
-use crate::control::{Via, Way};
+use super::supervisor::Supervisor;
+use crate::control::Way;
 use crate::disk::Disk;
-use crate::host::{BlockDevice, Link, Uevents};
+use crate::frontend::{self, Path, nbd, ublk};
+use crate::host::{BlockDevice, Errand, Link, Uevents};
 use crate::lio::{self, Export};
 
 /// How long the kernel and udev get to set a device up.
 pub const DEVICE_PATIENCE: Duration = Duration::from_secs(60);
 
-impl Entry {
-    /// Those of `all` that lead to it.
-    pub fn exports(&self, all: &[Export]) -> Vec<Export> {
-        let folder = self.backstore.as_ref().map(Backstore::folder);
-        all.iter()
-            .filter(|export| Some(&export.backstore) == folder.as_ref())
-            .cloned()
-            .collect()
-    }
+/// A path that the kernel and udev may not have finished with.
+enum Plugged {
+    Export(Export),
+    Direct {
+        address: String,
+        device: Option<BlockDevice>,
+    },
+}
 
-    /// The block devices that exist only because of it.
-    pub fn devices(&self, all: &[Export]) -> Vec<BlockDevice> {
-        let mut devices: Vec<_> = self
-            .exports(all)
-            .iter()
-            .filter_map(Export::device)
-            .collect();
-        devices.sort_by_key(|device| (device.0.len(), device.clone()));
-        devices
-    }
-
-    /// Every block device of this machine that shows its bytes.
-    pub fn local_devices(&self, all: &[Export]) -> Vec<BlockDevice> {
-        self.exports(all)
-            .iter()
-            .flat_map(Export::local_devices)
-            .collect()
-    }
+fn listen(disk: &Arc<Disk>, address: &nbd::Address) -> Result<nbd::Listener> {
+    let mut listener = nbd::Listener::start(disk, address)?;
+    let recorded = disk.edit(|record| {
+        record.nbd_listeners.push(listener.address.clone());
+        Ok(())
+    });
+    recorded
+        .inspect_err(|_| drop(listener.remove()))
+        .map(|()| listener)
 }
 
 impl Supervisor {
@@ -53,6 +43,10 @@ impl Supervisor {
             return Ok(backstore.clone());
         }
         self.follow_tcmu()?;
+        ensure!(
+            !lio::backstore::is_taken(name),
+            "another backstore is named {name:?}; delete it with targetcli first"
+        );
         let disk = self.disk(name)?;
         let record = disk.state().record.clone();
         let backstore = lio::backstore::create(&disk.id, &record)?;
@@ -60,15 +54,83 @@ impl Supervisor {
             .map(|()| backstore)
     }
 
-    fn plug(&mut self, disk: &Disk, way: &Way) -> Result<Export> {
+    fn plug(&mut self, disk: &Arc<Disk>, way: &Way) -> Result<Plugged> {
         let name = self
             .name_of(&disk.id)
             .context("the disk has been deleted")?;
         disk.state().require_data()?;
-        let backstore = self.backstore_of(&name)?.folder();
-        match way.via {
-            Via::Loop => lio::loopback::export(&backstore),
-            Via::Iscsi => lio::iscsi::export(&backstore, &name, &disk.id, &way.admission),
+        let path: Box<dyn Path> = match way {
+            Way::Loop => {
+                return lio::loopback::export(&self.backstore_of(&name)?.folder())
+                    .map(Plugged::Export);
+            }
+            Way::Iscsi(admission) => {
+                return lio::iscsi::export(
+                    &self.backstore_of(&name)?.folder(),
+                    &name,
+                    &disk.id,
+                    admission,
+                )
+                .map(Plugged::Export);
+            }
+            Way::Ublk => Box::new(ublk::Device::create(disk)?),
+            Way::NbdDevice { sockets } => Box::new(nbd::Device::create(disk, *sockets)?),
+            Way::NbdListener(address) => Box::new(listen(disk, address)?),
+        };
+        let plugged = Plugged::Direct {
+            address: path.address(),
+            device: path.device(),
+        };
+        self.entry_mut(&name)?.direct.push(path);
+        Ok(plugged)
+    }
+
+    fn unplug(&mut self, disk: &Disk, path: &Plugged) -> Result<()> {
+        match path {
+            Plugged::Export(export) if Export::all().contains(export) => export.remove(),
+            Plugged::Export(_) => Ok(()),
+            Plugged::Direct { address, .. } => {
+                let Some(name) = self.name_of(&disk.id) else {
+                    return Ok(());
+                };
+                let direct = &mut self.entry_mut(&name)?.direct;
+                let Some(index) = direct.iter().rposition(|path| path.address() == *address) else {
+                    return Ok(());
+                };
+                direct[index].remove().map(|()| drop(direct.remove(index)))
+            }
+        }
+    }
+
+    /// Takes over the ublk and NBD paths that an earlier daemon has left: those of one disk, or all.
+    pub fn resume_direct_paths(&mut self, only: Option<&str>) {
+        let mut devices = frontend::abandoned();
+        for (name, entry) in self
+            .entries
+            .iter_mut()
+            .filter(|(name, _)| only.is_none_or(|only| only == *name))
+        {
+            let disk = entry.disk.clone();
+            let resumed = devices
+                .extract_if(.., |device| device.leads_to(&disk))
+                .map(|device| device.resume(&disk).inspect_err(|_| drop(device.remove())));
+            let addresses = disk.state().record.nbd_listeners.clone();
+            let listeners = addresses.iter().map(|address| {
+                nbd::Listener::start(&disk, address).map(|listener| Box::new(listener) as _)
+            });
+            for path in resumed.chain(listeners) {
+                match path {
+                    Ok(path) => entry.direct.push(path),
+                    Err(error) => log::error!("{name}: a path is lost: {error:#}"),
+                }
+            }
+            entry.follow_faults();
+        }
+        for device in devices.iter().filter(|_| only.is_none()) {
+            match device.remove() {
+                Ok(()) => log::warn!("removed a ublk or NBD device whose disk is gone"),
+                Err(error) => log::error!("{error:#}"),
+            }
         }
     }
 
@@ -82,28 +144,34 @@ impl Supervisor {
             Export::all()
         };
         for link in links {
-            link.point_at(
-                &self
-                    .entries
-                    .get(&link.0)
-                    .map(|entry| entry.devices(&all))
-                    .unwrap_or_default(),
-            );
+            let entry = self.entries.get(&link.0);
+            link.point_at(&entry.map(|entry| entry.devices(&all)).unwrap_or_default());
         }
     }
 
     /// With `device`, the one path that it names.
-    fn chosen_exports(&self, name: &str, device: Option<&str>) -> Result<Vec<Export>> {
-        let mut exports = self.entry(name)?.exports(&Export::all());
+    fn chosen_paths(&self, name: &str, device: Option<&str>) -> Result<Vec<Plugged>> {
+        let entry = self.entry(name)?;
+        let direct = entry.direct_paths().map(|path| Plugged::Direct {
+            address: path.address(),
+            device: path.device(),
+        });
+        let mut paths: Vec<_> = entry
+            .exports(&Export::all())
+            .into_iter()
+            .map(Plugged::Export)
+            .chain(direct)
+            .collect();
         let Some(device) = device else {
-            return Ok(exports);
+            return Ok(paths);
         };
-        let addresses: Vec<_> = exports.iter().map(Export::address).collect();
-        let resolved = std::fs::canonicalize(Path::new("/dev").join(device)).ok();
-        match addresses.iter().position(|address| {
-            address == device || resolved.as_deref() == Some(Path::new(address))
-        }) {
-            Some(index) => Ok(vec![exports.swap_remove(index)]),
+        let addresses: Vec<_> = paths.iter().map(Plugged::address).collect();
+        let resolved = std::fs::canonicalize(std::path::Path::new("/dev").join(device)).ok();
+        match addresses
+            .iter()
+            .position(|address| address == device || resolved.as_deref() == Some(address.as_ref()))
+        {
+            Some(index) => Ok(vec![paths.swap_remove(index)]),
             None if addresses.is_empty() => {
                 bail!("{device:?} is not a path to {name:?}, which has none")
             }
@@ -115,99 +183,132 @@ impl Supervisor {
     }
 }
 
-/// Waits until the kernel and udev have finished with a tcm_loop LUN, and tunes it.
-fn await_loop_device(export: &Export, uevents: &Uevents, deadline: Instant) -> Result<BlockDevice> {
-    let device = loop {
-        ensure!(
-            Instant::now() < deadline && export.scsi_device().is_some_and(|folder| folder.exists()),
-            "no device appeared for the disk; see dmesg"
-        );
-        match export.device() {
-            Some(device) => break device,
-            None => std::thread::sleep(Duration::from_millis(2)),
+impl Plugged {
+    fn address(&self) -> String {
+        match self {
+            Plugged::Export(export) => export.address(),
+            Plugged::Direct { address, .. } => address.clone(),
         }
-    };
-    if !uevents.await_device(&device, deadline) {
-        log::warn!(
-            "udev has not finished with {} after {DEVICE_PATIENCE:?}",
-            device.path()
-        );
     }
-    device.make_node()?;
-    // Memory has no seek time for a scheduler to save. udev's rules may have chosen one, so this comes last.
-    device.set("queue/scheduler", "none")?;
-    Ok(device)
+
+    fn device(&self) -> Option<BlockDevice> {
+        match self {
+            Plugged::Export(export) => export.device(),
+            Plugged::Direct { device, .. } => device.clone(),
+        }
+    }
+
+    /// Waits until the kernel and udev have finished with its device, if it has one, and tunes that.
+    fn await_device(&self, way: &Way, uevents: &Uevents) -> Result<Option<BlockDevice>> {
+        let deadline = Instant::now() + DEVICE_PATIENCE;
+        let device = loop {
+            match (self.device(), self) {
+                (Some(device), _) => break device,
+                // The SCSI disk driver takes a LUN up a moment after the scan.
+                (None, Plugged::Export(export)) if matches!(way, Way::Loop) => {
+                    let scanned = export.scsi_device().is_some_and(|folder| folder.exists());
+                    ensure!(
+                        scanned && Instant::now() < deadline,
+                        "no device appeared for the disk; see dmesg"
+                    );
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+                (None, _) => return Ok(None),
+            }
+        };
+        if matches!(way, Way::NbdDevice { .. }) {
+            // It existed before it was connected, and udev has seen it then.
+            Uevents::announce_change(&device, deadline)?;
+        } else if !uevents.await_device(&device, deadline) {
+            log::warn!(
+                "udev has not finished with {} after {DEVICE_PATIENCE:?}",
+                device.path()
+            );
+        }
+        device.make_node()?;
+        // Memory has no seek time for a scheduler to save. udev's rules may have chosen one, so this comes last.
+        device.set("queue/scheduler", "none")?;
+        Ok(Some(device))
+    }
 }
 
 impl Daemon {
     /// Returns what users reach each new path by. On failure none of them is left.
     pub(super) fn attach(&self, disk: &Arc<Disk>, way: &Way, paths: u8) -> Result<Vec<String>> {
-        let mut exports = Vec::new();
+        let mut plugged = Vec::new();
         let mut plug_one = || {
             let uevents = Uevents::when_ready()?;
-            let export = self.supervisor().plug(disk, way)?;
-            exports.push(export.clone());
-            if way.via == Via::Loop {
-                let device =
-                    await_loop_device(&export, &uevents, Instant::now() + DEVICE_PATIENCE)?;
-                let link = Link(disk.name());
-                // Held so that a deletion cannot come between the look and the link.
-                let _supervisor = self.supervisor();
-                if link.target().is_none() && export.device().is_some() {
-                    link.point_at(&[device]);
-                }
+            let path = self.supervisor().plug(disk, way)?;
+            let (device, address) = (path.await_device(way, &uevents), path.address());
+            plugged.push(path);
+            let (device, link) = (device?, Link(disk.name()));
+            let supervisor = self.supervisor();
+            supervisor
+                .name_of(&disk.id)
+                .context("the disk has been deleted")?;
+            if link.target().is_none() {
+                link.point_at(device.as_slice());
             }
-            Ok(export.address())
+            Ok(address)
         };
         let addresses: Result<Vec<_>> = (0..paths).map(|_| plug_one()).collect();
-        addresses.inspect_err(|_| exports.iter().for_each(|export| drop(export.remove())))
+        addresses.inspect_err(|_| {
+            plugged
+                .iter()
+                .for_each(|path| drop(self.supervisor().unplug(disk, path)))
+        })
     }
 
     /// A hot unplug: it does not ask who is using the path.
     pub(super) fn detach(&self, name: &str, device: Option<&str>) -> Result<()> {
-        let (disk, exports) = {
+        let (disk, paths) = {
             let supervisor = self.supervisor();
             (
                 supervisor.disk(name)?,
-                supervisor.chosen_exports(name, device)?,
+                supervisor.chosen_paths(name, device)?,
             )
         };
-        if disk.state().record.faults.is_empty() {
-            // What was written through the page cache should be there after a replug.
-            let devices = exports.iter().filter_map(Export::device);
-            devices
-                .flat_map(|device| device.partitions().into_iter().chain([device]))
-                .for_each(|part| drop(part.drop_page_cache()));
-        } else {
-            exports.iter().for_each(Export::take_offline);
+        if disk.state().record.faults.can_hold() {
+            for path in &paths {
+                if let Plugged::Export(export) = path {
+                    export.take_offline();
+                }
+            }
             disk.drop_held_commands();
+        } else {
+            // What was written through the page cache should be there after a replug.
+            let devices = paths.iter().filter_map(Plugged::device);
+            let parts = devices.flat_map(|device| device.partitions().into_iter().chain([device]));
+            let _ = BlockDevice::drop_page_caches(parts);
         }
-        let supervisor = self.supervisor();
-        let current = Export::all();
-        let removed = exports
+        let mut supervisor = self.supervisor();
+        let removed = paths
             .iter()
-            .filter(|export| current.contains(export))
-            .try_for_each(Export::remove);
+            .try_for_each(|path| supervisor.unplug(&disk, path));
         supervisor.mend_links(None);
         removed
     }
 
     pub(super) fn resize(&self, name: &str, size: u64) -> Result<()> {
-        let (disk, devices) = {
-            let supervisor = self.supervisor();
-            let entry = supervisor.entry(name)?;
-            entry.disk.state().require_data()?;
-            entry.disk.grow(size)?;
-            let size = entry.disk.state().record.size;
-            entry
-                .backstore
-                .iter()
-                .try_for_each(|backstore| backstore.write("attrib/dev_size", &size.to_string()))?;
-            (entry.disk.clone(), entry.local_devices(&Export::all()))
-        };
-        let size = disk.state().record.size;
+        let supervisor = self.supervisor();
+        let entry = supervisor.entry(name)?;
+        entry.disk.state().require_data()?;
+        entry.direct_paths().try_for_each(Path::check_can_grow)?;
+        entry.disk.grow(size)?;
+        let size = entry.disk.state().record.size;
+        entry
+            .backstore
+            .iter()
+            .try_for_each(|backstore| backstore.write("attrib/dev_size", &size.to_string()))?;
+        entry.direct_paths().try_for_each(|path| path.grow(size))?;
+        let devices = entry.scsi_devices(&Export::all());
+        drop(supervisor);
         for device in devices {
-            device.set("device/rescan", "1")?;
+            Errand::Write {
+                file: device.sysfs().join("device/rescan"),
+                value: "1".to_owned(),
+            }
+            .run()?;
             ensure!(
                 device.size() >= Some(size),
                 "the disk has grown, but {} does not show it; see dmesg, and run resize again",

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 
 use super::supervisor::Supervisor;
 use crate::control::Moment;
+use crate::frontend::Path;
 use crate::host::runtime::Lock;
 use crate::host::{self, Link, Process, Usage};
 use crate::lio::{self, Export};
@@ -25,7 +26,10 @@ impl Supervisor {
                 .find_map(Export::initiator)
                 .map(|initiator| format!("the initiator {initiator:?} is logged in"))
         };
-        match local.or_else(remote) {
+        match local
+            .or_else(remote)
+            .or_else(|| entry.direct_paths().find_map(Path::user))
+        {
             Some(user) => bail!("{name:?} is in use: {user}; end that first, or add --force"),
             None => Ok(()),
         }
@@ -100,8 +104,12 @@ impl Supervisor {
     }
 
     fn remove_released(&mut self, name: &str, all: &[Export]) -> Result<()> {
-        let entry = self.entry(name)?;
+        let entry = self.entry_mut(name)?;
         Link(name.to_owned()).point_at(&[]);
+        while let Some(path) = entry.direct.last_mut() {
+            path.remove()?;
+            entry.direct.pop();
+        }
         entry.exports(all).iter().try_for_each(Export::remove)?;
         // A kill may have left a backstore that is marked but was never enabled.
         let folder = entry
@@ -129,10 +137,18 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Someone else has deleted the disk's backstore.
+    /// Someone else has deleted the disk's backstore. The disk goes too, unless ublk or NBD still leads to it.
     pub fn lose_backstore(&mut self, name: &str) -> Result<()> {
-        Link(name.to_owned()).point_at(&[]);
-        self.erase(name)
+        let entry = self.entry_mut(name)?;
+        if entry.direct_paths().next().is_none() {
+            Link(name.to_owned()).point_at(&[]);
+            return self.erase(name);
+        }
+        (entry.worker, entry.backstore) = (None, None);
+        entry.disk.edit(|record| {
+            record.has_backstore = false;
+            Ok(())
+        })
     }
 
     pub fn delete(&mut self, what: &Moment, force: bool) -> Result<()> {
@@ -172,8 +188,11 @@ pub fn delete_without_daemon(what: &Moment) -> Result<Option<()>> {
     let Some(lock) = Lock::take()? else {
         return Ok(None);
     };
-    let deleted = Supervisor::resume(u64::MAX / 2, None, channel().0)
-        .and_then(|mut supervisor| supervisor.delete(what, true));
+    let deleted = Supervisor::resume(u64::MAX / 2, None, channel().0).and_then(|mut supervisor| {
+        // Nothing but a server ends the I/O of a ublk device, which an unmount waits for.
+        supervisor.resume_direct_paths(Some(&what.to_string()));
+        supervisor.delete(what, true)
+    });
     lock.tidy_up();
     deleted.map(Some)
 }

@@ -2,33 +2,15 @@
 
 use anyhow::Result;
 
-use super::supervisor::{Entry, Supervisor};
-use crate::control::{DiskReport, PathReport, SnapshotReport, StatsReport};
+use super::entry::Entry;
+use super::supervisor::Supervisor;
+use crate::control::{DiskReport, SnapshotReport, StatsReport};
 use crate::disk::Phase;
 use crate::frontend::tcmu::identity;
 use crate::host::Link;
 use crate::lio::Export;
 
 impl Entry {
-    fn paths(&self, all: &[Export]) -> Vec<PathReport> {
-        let mut paths: Vec<_> = self
-            .exports(all)
-            .iter()
-            .map(|export| PathReport {
-                via: export.way(),
-                device: export.address(),
-            })
-            .collect();
-        paths.sort_by_key(|path| {
-            (
-                !path.device.starts_with('/'),
-                path.device.len(),
-                path.device.clone(),
-            )
-        });
-        paths
-    }
-
     fn report(&self, all: &[Export]) -> DiskReport {
         let paths = self.paths(all);
         let state = self.disk.state();

@@ -68,14 +68,14 @@ impl Daemon {
                 let state = disk.state();
                 to_value(state.record.faults.report(state.volume.counters()))?
             }
-            Request::FaultClear { name, id } => self.disk(&name)?.clear_faults(id).map(done)?,
+            Request::FaultClear { name, id } => self.clear_faults(&name, id).map(done)?,
             Request::PowerCut { name, cut } => self.disk(&name)?.power_cut(cut).map(done)?,
             Request::PowerOn { name, force } => self.power_on(&name, force).map(done)?,
         };
         connection.reply(&Ok(reply))
     }
 
-    fn add_fault(&self, name: &str, rule: Rule) -> Result<u64> {
+    pub(super) fn add_fault(&self, name: &str, rule: Rule) -> Result<u64> {
         let supervisor = self.supervisor();
         let entry = supervisor.entry(name)?;
         // targetcli may have changed it since the disk was made.
@@ -84,7 +84,16 @@ impl Daemon {
                 .disk
                 .change(|state| state.record.timeout_seconds = timeout.as_secs() as u32);
         }
-        entry.disk.add_fault(rule)
+        entry
+            .disk
+            .add_fault(rule)
+            .inspect(|_| entry.follow_faults())
+    }
+
+    fn clear_faults(&self, name: &str, id: Option<u64>) -> Result<()> {
+        let supervisor = self.supervisor();
+        let entry = supervisor.entry(name)?;
+        entry.disk.clear_faults(id).map(|()| entry.follow_faults())
     }
 
     fn status(&self) -> Status {

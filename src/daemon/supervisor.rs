@@ -6,22 +6,15 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result};
-use uio::Backstore;
 
+use super::entry::Entry;
 use super::{Event, spawn};
 use crate::config::{DEFAULT_BLOCK_SIZE, Options};
 use crate::disk::{Disk, Phase, Record};
 use crate::frontend::Pace;
-use crate::frontend::tcmu::Worker;
 use crate::host::{Process, runtime};
 use crate::lio;
 use crate::store::{Found, Store};
-
-pub struct Entry {
-    pub disk: Arc<Disk>,
-    pub backstore: Option<Backstore>,
-    pub worker: Option<Worker>,
-}
 
 pub struct Supervisor {
     pub store: Store,
@@ -85,6 +78,7 @@ impl Supervisor {
             Err(error) => log::warn!("{error:#}"),
         }
         if pace.is_some() {
+            supervisor.resume_direct_paths(None);
             supervisor.finish_interrupted_work();
         }
         Ok(supervisor)
@@ -128,14 +122,7 @@ impl Supervisor {
     pub fn insert(&mut self, disk: Arc<Disk>) -> String {
         let name = self.free_name(&disk.name());
         disk.change(|state| state.record.name = name.clone());
-        self.entries.insert(
-            name.clone(),
-            Entry {
-                disk,
-                backstore: None,
-                worker: None,
-            },
-        );
+        self.entries.insert(name.clone(), Entry::new(disk));
         name
     }
 

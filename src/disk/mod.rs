@@ -8,6 +8,8 @@ mod operations;
 mod record;
 mod session;
 mod stats;
+#[cfg(test)]
+pub mod testing;
 mod trace;
 
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{DEFAULT_TIMEOUT_SECONDS, Options};
 use crate::fault::Faults;
+use crate::frontend::nbd;
 use crate::host::Process;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -39,6 +40,9 @@ pub struct Record {
     /// What MODE SELECT has changed.
     pub scsi_settings: u32,
     pub faults: Faults,
+    /// The kernel remembers every other path.
+    #[serde(default)]
+    pub nbd_listeners: Vec<nbd::Address>,
 }
 
 impl Record {
@@ -55,6 +59,7 @@ impl Record {
             owner: None,
             scsi_settings: 0,
             faults: Faults::default(),
+            nbd_listeners: Vec::new(),
         }
     }
 

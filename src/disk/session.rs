@@ -9,6 +9,7 @@ use scsi::{Access, Counters, Extent, Kind, Store, StoreError};
 use super::stats::Tally;
 use super::{Disk, State};
 use crate::fault::Verdict;
+use crate::store::Window;
 
 enum Guard<'a> {
     Shared(RwLockReadGuard<'a, State>),
@@ -151,6 +152,19 @@ impl Session<'_> {
 
     fn has_cached_writes(&self) -> bool {
         self.state().record.options.is_volatile() && !self.state().volume.is_flushed()
+    }
+
+    /// As `read`, with the kernel doing the copy.
+    #[inline]
+    pub fn read_into(&mut self, offset: u64, window: Window) -> Result<(), StoreError> {
+        self.state().volume.read_into(offset, window)
+    }
+
+    /// As `write`, with the kernel doing the copy.
+    #[inline]
+    pub fn write_from(&mut self, offset: u64, window: Window) -> Result<(), StoreError> {
+        self.reserve(offset, window.len as u64)?;
+        self.state().volume.overwrite_from(offset, window)
     }
 
     #[cold]

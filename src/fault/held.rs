@@ -19,7 +19,7 @@ pub enum Fate {
 
 struct Waiting<T> {
     command: T,
-    rule: u64,
+    rule: Option<u64>,
     run_at: Option<Instant>,
     drop_at: Instant,
     upheavals: u64,
@@ -81,7 +81,9 @@ impl<T> Held<T> {
                 return Some(Fate::Drop);
             }
             (waiting.run_at.is_some_and(|at| now >= at)
-                || !state.record.faults.has_rule(waiting.rule))
+                || waiting
+                    .rule
+                    .is_some_and(|rule| !state.record.faults.has_rule(rule)))
             .then_some(Fate::Run)
         };
         let (index, fate) = self

@@ -41,7 +41,8 @@ pub enum Distortion {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Hold {
-    pub rule: u64,
+    /// The wait ends early if this rule is cleared.
+    pub rule: Option<u64>,
     /// None for a hang.
     pub delay: Option<Duration>,
 }
@@ -154,7 +155,7 @@ impl Active {
             }
             Effect::Busy => Verdict::Busy,
             Effect::Delay | Effect::Hang => Verdict::Hold(Hold {
-                rule: self.id,
+                rule: Some(self.id),
                 delay: self.rule.delay,
             }),
             Effect::Corrupt => {
@@ -175,6 +176,16 @@ impl Active {
 impl Faults {
     pub fn is_empty(&self) -> bool {
         self.rules.is_empty() && self.armed.is_none()
+    }
+
+    /// Whether a rule may keep a command waiting.
+    pub fn can_hold(&self) -> bool {
+        self.rules.iter().any(|active| {
+            matches!(
+                active.rule.kind,
+                Effect::Delay | Effect::Hang | Effect::Busy
+            )
+        })
     }
 
     pub fn has_rule(&self, id: u64) -> bool {

@@ -1,14 +1,12 @@
 //! A block device of this machine, as sysfs shows it.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag, mknod};
 
-use super::{entries, file_name, read_attribute, sys, write_attribute};
+use super::{Errand, entries, file_name, read_attribute, write_attribute};
 
 /// Holds the kernel's name for it, such as `sda`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,31 +86,17 @@ impl BlockDevice {
         stack
     }
 
-    fn open(&self) -> Result<File> {
-        File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(self.path())
-            .with_context(|| format!("cannot open {}", self.path()))
-    }
-
-    /// Writes out and forgets its cached pages.
-    pub fn drop_page_cache(&self) -> Result<()> {
-        let dropped = self.open().and_then(|file| {
-            sys::drop_page_cache(&file).with_context(|| format!("cannot flush {}", self.path()))
-        });
-        // A partition may go at any time, and its cache goes with it.
-        if self.sysfs().exists() {
-            dropped
-        } else {
+    /// Writes out and forgets their cached pages.
+    pub fn drop_page_caches(devices: impl IntoIterator<Item = BlockDevice>) -> Result<()> {
+        let paths: Vec<PathBuf> = devices
+            .into_iter()
+            .map(|device| device.path().into())
+            .collect();
+        if paths.is_empty() {
             Ok(())
+        } else {
+            Errand::DropPageCaches(paths).run()
         }
-    }
-
-    pub fn drop_page_caches(&self) -> Result<()> {
-        self.stack()
-            .iter()
-            .try_for_each(BlockDevice::drop_page_cache)
     }
 
     /// A container's `/dev` is often a copy that new devices do not appear in.
@@ -133,9 +117,9 @@ impl BlockDevice {
 
     /// Makes the kernel see a disk whose bytes have changed behind its back.
     pub fn revalidate(&self) -> Result<()> {
-        self.drop_page_caches()?;
+        BlockDevice::drop_page_caches(self.stack())?;
         // The kernel keeps the old table while a partition is open, and some devices have none.
-        let _ = sys::reread_partitions(&self.open()?);
+        let _ = Errand::RereadPartitions(self.path().into()).run();
         Ok(())
     }
 }

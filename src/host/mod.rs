@@ -1,6 +1,7 @@
 //! The machine around the daemon: processes, modules, block devices and who uses them.
 
 mod block;
+mod errand;
 mod links;
 mod modules;
 mod process;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 pub use block::BlockDevice;
+pub use errand::{ERRAND_ARGUMENT, Errand};
 pub use links::Link;
 pub use modules::{can_load, load_module};
 pub use process::Process;

@@ -1,14 +1,12 @@
 //! Taking down what was left on top of disks that are about to go.
 
 use std::collections::BTreeSet;
-use std::ffi::CString;
 
 use anyhow::{Result, ensure};
-use nix::mount::{MntFlags, umount2};
 
 use super::modules::system_tool;
 use super::usage::loop_devices_on;
-use super::{BlockDevice, Usage, sys};
+use super::{BlockDevice, Errand, Usage};
 
 /// Unmounts and dismantles whatever rests on these devices alone. Something that also rests on another
 /// disk is someone else's too: it only loses a member.
@@ -24,25 +22,27 @@ pub fn release(devices: &[BlockDevice]) {
         if Usage::now().is_on_top(point, &doomed) {
             report(
                 &point.to_string_lossy(),
-                umount2(point, MntFlags::MNT_DETACH).map_err(Into::into),
+                Errand::Unmount(point.as_os_str().as_encoded_bytes().to_vec()).run(),
             );
         }
     }
     for device in doomed.iter().rev() {
         if usage.is_swap(device) {
-            report(
-                &device.label(),
-                CString::new(device.path())
-                    .map_err(Into::into)
-                    .and_then(|path| Ok(sys::swapoff(&path)?)),
-            );
+            report(&device.label(), Errand::SwapOff(device.path()).run());
         }
         if let Some(name) = device.attribute("dm/name") {
             // Deferred, it goes when its last user does.
             let remove = |how| run("dmsetup", &["remove", how, "--", &name]);
             report(&name, remove("--retry").or_else(|_| remove("--deferred")));
         } else if device.attribute("md/array_state").is_some() {
-            report(&device.path(), device.set("md/array_state", "clear"));
+            report(
+                &device.path(),
+                Errand::Write {
+                    file: device.sysfs().join("md/array_state"),
+                    value: "clear".to_owned(),
+                }
+                .run(),
+            );
         } else if device.attribute("loop/backing_file").is_some() {
             report(
                 &device.path(),

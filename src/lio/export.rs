@@ -7,7 +7,7 @@ use anyhow::Result;
 use uio::CORE;
 
 use super::{TARGET, iscsi, loopback, remove};
-use crate::host::{BlockDevice, entries, file_name, read_attribute, write_attribute};
+use crate::host::{BlockDevice, Errand, entries, file_name, read_attribute, write_attribute};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Export {
@@ -156,7 +156,7 @@ impl Export {
                 remove(&link).and_then(|()| remove(&mapped))?;
             }
         }
-        links_in(&folder).try_for_each(|link| remove(&link))?;
+        links_in(&folder).try_for_each(|link| Errand::Unlink(link).run())?;
         remove(&folder)?;
         remove_if_ours_and_empty(self.target())
     }

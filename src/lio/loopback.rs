@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Export, fabric, link, make_first_free, make_folder};
-use crate::host::{load_module, random_hex, write_attribute};
+use super::{Export, fabric, make_first_free, make_folder};
+use crate::host::{Errand, load_module, random_hex, write_attribute};
 
 pub const FABRIC: &str = "loopback";
 /// LIO's company id, as targetcli insists, and three digits by which we know our own targets.
@@ -27,7 +27,11 @@ pub fn export(backstore: &Path) -> Result<Export> {
         make_folder(&export.group)?;
         write_attribute(export.group.join("nexus"), &wwn())?;
         make_folder(&export.lun_folder())?;
-        link(backstore, &export.lun_folder().join("disk"))
+        Errand::Link {
+            original: backstore.to_owned(),
+            link: export.lun_folder().join("disk"),
+        }
+        .run()
     };
     set_up()
         .inspect_err(|_| drop(export.remove()))

@@ -7,13 +7,14 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::{PAGE_SIZE, Page};
+use super::{HOLE, PAGE_SIZE, Page};
 
 const PAGE: usize = PAGE_SIZE as usize;
 pub const CHUNK_PAGES: u32 = 1 << 18;
@@ -22,6 +23,26 @@ pub const CHUNKS: usize = (Page::MAX / CHUNK_PAGES) as usize + 1;
 
 /// A page of a tree: the numbers of its children.
 pub type Node = [AtomicU32; PAGE / 4];
+
+pub static ZEROS: [u8; PAGE] = [0; PAGE];
+
+/// Room for the list of pieces in a copy, kept from one to the next.
+#[derive(Default)]
+pub struct Pieces(Vec<libc::iovec>);
+
+/// A stretch of a file that the kernel copies to or from the store's pages directly.
+pub struct Window<'a> {
+    pub file: &'a File,
+    pub position: u64,
+    pub len: usize,
+    pub pieces: &'a mut Pieces,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    ToFile,
+    FromFile,
+}
 
 #[repr(C)]
 struct Chunk {
@@ -152,6 +173,54 @@ impl Mapping {
                 data.len(),
             )
         }
+    }
+
+    /// One system call between a window and the runs of pages that `list` names, each by its first page,
+    /// the offset in that, and its length. A hole can only be copied to the file.
+    #[inline]
+    pub fn exchange(
+        &self,
+        direction: Direction,
+        window: Window,
+        list: impl FnOnce(&mut dyn FnMut(Page, usize, usize)),
+    ) -> bool {
+        let pieces = &mut window.pieces.0;
+        let piece = |start: *const u8, len| libc::iovec {
+            iov_base: start.cast_mut().cast(),
+            iov_len: len,
+        };
+        pieces.clear();
+        list(&mut |page, offset, len| match page {
+            HOLE if direction == Direction::ToFile => pieces.extend(
+                (0..len)
+                    .step_by(PAGE)
+                    .map(|done| piece(ZEROS.as_ptr(), PAGE.min(len - done))),
+            ),
+            HOLE => {}
+            _ => pieces.push(piece(self.bytes(page, offset, len), len)),
+        });
+        if pieces.iter().map(|piece| piece.iov_len).sum::<usize>() != window.len {
+            return false;
+        }
+        let (file, position, count) = (
+            window.file.as_raw_fd(),
+            window.position as i64,
+            pieces.len() as i32,
+        );
+        // SAFETY: each piece is either data pages that `bytes` has checked, or `ZEROS`, which is only read.
+        let copied = unsafe {
+            match (direction, &pieces[..]) {
+                (Direction::ToFile, [only]) => {
+                    libc::pwrite64(file, only.iov_base, only.iov_len, position)
+                }
+                (Direction::FromFile, [only]) => {
+                    libc::pread64(file, only.iov_base, only.iov_len, position)
+                }
+                (Direction::ToFile, all) => libc::pwritev64(file, all.as_ptr(), count, position),
+                (Direction::FromFile, all) => libc::preadv64(file, all.as_ptr(), count, position),
+            }
+        };
+        copied == window.len as isize
     }
 
     pub fn copy_page(&self, from: Page, to: Page) {

@@ -18,6 +18,7 @@ mod tree;
 mod volume;
 
 pub use budget::Budget;
+pub use mapping::{Pieces, Window};
 pub use recover::{Found, Store};
 pub use snapshot::Frozen;
 pub use volume::Volume;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Acquire;
 
 use scsi::Extent;
 
-use super::mapping::{Mapping, Node};
+use super::mapping::{Direction, Mapping, Node, Window};
 use super::{HOLE, PAGE_SIZE, Page, step};
 
 pub const ROOT_LEVEL: u32 = 4;
@@ -177,6 +177,17 @@ impl<'a> Tree<'a> {
             });
         }
         owned
+    }
+
+    /// Has the kernel copy between the tree and a file. To be written, the range must be the tree's own.
+    #[inline]
+    pub fn exchange(self, direction: Direction, offset: u64, window: Window) -> bool {
+        let len = window.len;
+        self.map.exchange(direction, window, |add| {
+            self.runs(offset, len, |page, skipped, bytes| {
+                add(page, skipped, bytes.len())
+            })
+        })
     }
 
     pub fn owns(self, offset: u64, len: u64) -> bool {

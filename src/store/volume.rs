@@ -12,13 +12,13 @@ use scsi::{Extent, StoreError};
 
 use super::budget::Terms;
 use super::edit::Editor;
+use super::mapping::{Direction, Window, ZEROS};
 use super::pool::Pool;
 use super::snapshot::Snapshot;
 use super::tree::{ROOT_LEVEL, Tree, touched};
 use super::{HOLE, PAGE_SIZE, Page};
 
 const PAGE: usize = PAGE_SIZE as usize;
-pub(super) static ZEROS: [u8; PAGE] = [0; PAGE];
 
 /// The words of a disk's anchor page that hold roots.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -132,6 +132,23 @@ impl Volume {
     #[inline]
     pub fn overwrite(&self, offset: u64, data: &[u8]) -> bool {
         self.tree(self.current).overwrite(offset, data)
+    }
+
+    #[inline]
+    pub fn read_into(&self, offset: u64, window: Window) -> Result<(), StoreError> {
+        self.tree(self.current)
+            .exchange(Direction::ToFile, offset, window)
+            .then_some(())
+            .ok_or(StoreError::Failed)
+    }
+
+    /// The range must have been reserved, or found to be the volume's own, in this same stay in the gate.
+    #[inline]
+    pub fn overwrite_from(&self, offset: u64, window: Window) -> Result<(), StoreError> {
+        self.tree(self.current)
+            .exchange(Direction::FromFile, offset, window)
+            .then_some(())
+            .ok_or(StoreError::Failed)
     }
 
     /// Whether `overwrite` would succeed.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use scsi::{Access, Config, DataIn, DataOut, Kind, Sense, Settings, Unit};
+use scsi::{Access, Config, Kind, Pieces, Sense, Settings, Unit};
 use uio::{Backstore, Buffer, Command, Corruption, Entry, Ring, SENSE_LEN, Status, TaskManagement};
 
 use super::identity::{identity, timeout_of};
@@ -20,26 +20,14 @@ const UNSEEN: u64 = 0;
 
 struct Data<'a>(Buffer<'a>);
 
-impl DataIn for Data<'_> {
+impl Pieces for Data<'_> {
     #[inline]
-    fn room(&self) -> usize {
+    fn left(&self) -> usize {
         self.0.remaining()
     }
 
     #[inline]
-    fn next_mut(&mut self, max: usize) -> &mut [u8] {
-        self.0.take(max)
-    }
-}
-
-impl DataOut for Data<'_> {
-    #[inline]
-    fn remaining(&self) -> usize {
-        self.0.remaining()
-    }
-
-    #[inline]
-    fn next(&mut self, max: usize) -> &[u8] {
+    fn take(&mut self, max: usize) -> &mut [u8] {
         self.0.take(max)
     }
 }

@@ -126,7 +126,8 @@ fn a_damaged_store_is_refused_and_left_alone() {
     let manifest = |text: &'static str| {
         move |pool: &Path| fs::write(pool.with_file_name("a.json"), text).unwrap()
     };
-    let damages: [(&dyn Fn(&Path), &str); 7] = [
+    type Damage<'a> = &'a dyn Fn(&Path);
+    let damages: [(Damage, &str); 7] = [
         (&poke(8, 2), "format version 2"),
         (&poke(4096, 99_999), "pool is damaged"),
         (&poke(2 * 4096, 2), "pool is damaged"),

@@ -1,0 +1,193 @@
+//! Serving a disk as `/dev/ublkbN`: a thread and an io_uring for each queue.
+//!
+//! The kernel keeps the device, and its requests, while no daemon runs. A mark on the device says which
+//! disk it is a path to.
+
+mod abi;
+mod control;
+mod queue;
+mod uring;
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result, bail};
+
+use abi::DeviceInfo;
+pub use control::Control;
+use queue::Queue;
+
+use super::{Alarm, Path, spawn_queue};
+use crate::disk::Disk;
+use crate::host::{BlockDevice, Errand, entries, file_name};
+
+/// The top of a mark tells our devices from other servers'. The rest is from the disk's id.
+const MARK_SIGNATURE: u64 = 0x7C3E << 48;
+const MARK_ID_DIGITS: usize = 12;
+/// When a killed daemon held every tag of a queue, the kernel notices only at a request's timeout.
+/// For a live daemon a timeout has no effect.
+const REQUEST_TIMEOUT_MS: &str = "1000";
+
+fn mark_of(disk: &Disk) -> u64 {
+    MARK_SIGNATURE
+        | disk
+            .id
+            .get(..MARK_ID_DIGITS)
+            .and_then(|digits| u64::from_str_radix(digits, 16).ok())
+            .unwrap_or(0)
+}
+
+pub struct Device {
+    number: u32,
+    queues: Vec<(Arc<Alarm>, JoinHandle<()>)>,
+}
+
+/// A device that an earlier daemon has left.
+pub struct Abandoned(DeviceInfo);
+
+pub fn abandoned() -> Vec<Abandoned> {
+    let numbers: Vec<u32> = entries("/sys/class/ublk-char")
+        .iter()
+        .filter_map(|path| file_name(path).strip_prefix("ublkc")?.parse().ok())
+        .collect();
+    let Some(mut control) = numbers.first().and_then(|_| Control::open().ok()) else {
+        return Vec::new();
+    };
+    let devices = numbers
+        .into_iter()
+        .filter_map(|number| control.info(number).ok());
+    devices
+        .filter(|info| info.mark >> 48 == MARK_SIGNATURE >> 48)
+        .map(Abandoned)
+        .collect()
+}
+
+impl super::Abandoned for Abandoned {
+    fn leads_to(&self, disk: &Disk) -> bool {
+        self.0.mark == mark_of(disk) && self.0.state != abi::STATE_DEAD
+    }
+
+    fn resume(&self, disk: &Arc<Disk>) -> Result<Box<dyn Path>> {
+        let mut control = Control::open()?;
+        control.begin_recovery(self.0.number)?;
+        let device = Device::serve(disk, &self.0)?;
+        control.end_recovery(device.number)?;
+        Ok(Box::new(device))
+    }
+
+    fn remove(&self) -> Result<()> {
+        Device {
+            number: self.0.number,
+            queues: Vec::new(),
+        }
+        .remove()
+    }
+}
+
+impl Device {
+    pub fn create(disk: &Arc<Disk>) -> Result<Device> {
+        let mut control = Control::open()?;
+        let record = disk.state().record.clone();
+        let info = control.add(&record, mark_of(disk))?;
+        let mut device =
+            Device::serve(disk, &info).inspect_err(|_| drop(control.delete(info.number)))?;
+        let started = Errand::StartUblk {
+            number: info.number,
+            pid: std::process::id(),
+        }
+        .run();
+        let tuned = started.and_then(|()| {
+            device
+                .block_device()
+                .set("queue/io_timeout", REQUEST_TIMEOUT_MS)
+        });
+        tuned
+            .inspect_err(|_| drop(device.remove()))
+            .map(|()| device)
+    }
+
+    fn block_device(&self) -> BlockDevice {
+        BlockDevice(format!("ublkb{}", self.number))
+    }
+
+    /// No queue speaks to the kernel unless all can: it would wait for ever for the missing one.
+    fn serve(disk: &Arc<Disk>, info: &DeviceInfo) -> Result<Device> {
+        let path = format!("/dev/ublkc{}", info.number);
+        let file = Arc::new(
+            File::options()
+                .read(true)
+                .write(true)
+                .open(&path)
+                .with_context(|| format!("cannot open {path}"))?,
+        );
+        let (mut queues, mut starters) = (Vec::new(), Vec::new());
+        for number in 0..info.queues {
+            let ((report, prepared), (starter, start)) = (channel(), channel());
+            let alarm = Alarm::for_changes_of(disk)?;
+            let (disk, file, depth, own_alarm) =
+                (disk.clone(), file.clone(), info.depth, alarm.clone());
+            let thread =
+                spawn_queue(
+                    &format!("ublk{}/{number}", info.number),
+                    move || match Queue::new(&file, number, depth, &own_alarm) {
+                        Ok(mut queue) => {
+                            if report.send(Ok(())).is_ok()
+                                && start.recv().is_ok()
+                                && let Err(error) = queue.serve(&disk)
+                            {
+                                log::error!("{}: a ublk queue has failed: {error}", disk.name());
+                            }
+                        }
+                        Err(error) => drop(report.send(Err(error))),
+                    },
+                )?;
+            prepared.recv()?.context("cannot set up a ublk queue")?;
+            queues.push((alarm, thread));
+            starters.push(starter);
+        }
+        starters.iter().try_for_each(|starter| starter.send(()))?;
+        Ok(Device {
+            number: info.number,
+            queues,
+        })
+    }
+}
+
+impl Path for Device {
+    fn way(&self) -> &'static str {
+        "ublk"
+    }
+
+    fn address(&self) -> String {
+        self.block_device().path()
+    }
+
+    fn device(&self) -> Option<BlockDevice> {
+        Some(self.block_device())
+    }
+
+    fn is_gone(&self) -> bool {
+        self.queues.iter().all(|(_, thread)| thread.is_finished())
+    }
+
+    fn check_can_grow(&self) -> Result<()> {
+        bail!(
+            "{} cannot grow while it is attached; detach it, resize the disk, and attach it again",
+            self.address()
+        )
+    }
+
+    fn remove(&mut self) -> Result<()> {
+        self.queues.iter().for_each(|(alarm, _)| alarm.stop());
+        Errand::StopUblk {
+            number: self.number,
+        }
+        .run()?;
+        self.queues
+            .drain(..)
+            .for_each(|(_, thread)| drop(thread.join()));
+        Control::open()?.delete(self.number)
+    }
+}

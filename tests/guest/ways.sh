@@ -1,0 +1,190 @@
+# shellcheck shell=bash disable=SC2154 # `capture` sets $output
+# One disk through TCMU, ublk and NBD.
+
+zeros_sum() { head -c "$1M" /dev/zero | cksum; } # MEBIBYTES
+
+disk_field() { tcmu-mem list --json | jq -r --arg name "$1" ".[] | select(.name == \$name) | .$2"; } # NAME FIELD
+
+read_block() { dd if="$1" bs=4k skip="$2" count=1 iflag=direct status=none; }                # DEVICE INDEX
+write_block() { dd of="$1" bs=4k seek="$2" count=1 oflag="direct${3:+,$3}" status=none; } # DEVICE INDEX [FLAG]
+
+# Verifying fio, mkfs and a discard through one device, with the others as witnesses.
+exercise_way() { # NAME DEVICE OTHER...
+  local other sum
+  fio_verify "$2" 4M --bsrange=4k-1m >/dev/null
+  sum=$(disk_sum "$2" 4)
+  assert_ne "$sum" "$(zeros_sum 4)"
+  for other in "${@:3}"; do assert_eq "$(disk_sum "$other" 4)" "$sum" "$other after $2"; done
+  mkfs.ext4 -qF "$2"
+  e2fsck -fn "$2" >/dev/null
+  blkdiscard -f "$2" 2>/dev/null
+  assert_eq "$(disk_field "$1" used)" 0 "memory after a discard through $2"
+  tr '\0' x </dev/zero | write_block "$2" 1 || true
+  assert_eq "$(disk_field "$1" used)" 20480
+  blkdiscard -f --zeroout --length 1M "$2" 2>/dev/null
+  for other in "${@:2}"; do assert_eq "$(disk_sum "$other" 4)" "$(zeros_sum 4)" "$other after zeroing $2"; done
+}
+
+# marks: 6.12
+test_three_ways_show_the_same_bytes() {
+  local scsi ublk nbd
+  scsi=$(tcmu-mem create d --size 16M)
+  ublk=$(tcmu-mem attach d --via ublk)
+  nbd=$(tcmu-mem attach d --via nbd --sockets 4)
+  assert_matches "$scsi $ublk $nbd" '^/dev/sd[a-z]+ /dev/ublkb[0-9]+ /dev/nbd[0-9]+$'
+  assert_eq "$(find "/sys/block/${ublk#/dev/}/mq" "/sys/block/${nbd#/dev/}/mq" -mindepth 1 -maxdepth 1 | wc -l)" $(($(nproc) + 4)) queues
+  exercise_way d "$scsi" "$ublk" "$nbd"
+  exercise_way d "$ublk" "$scsi" "$nbd"
+  exercise_way d "$nbd" "$scsi" "$ublk"
+
+  assert_refused 'detach it' tcmu-mem resize d 32M
+  tcmu-mem detach d "$ublk"
+  [[ ! -e $ublk ]] || fail "$ublk is still there"
+  tcmu-mem resize d 32M
+  assert_eq "$(blockdev --getsize64 "$nbd")" $((32 << 20))
+  ublk=$(tcmu-mem attach d --via ublk)
+  mkfs.ext4 -q "$ublk"
+  mount "$ublk" /media
+  assert_refused mounted tcmu-mem delete d
+  tcmu-mem delete d --force
+  [[ ! -e $ublk ]] || fail "$ublk is still there"
+  assert_eq "$(blockdev --getsize64 "$nbd")" 0
+}
+
+# marks: 6.1
+test_a_kernel_without_ublk_says_so_and_has_nbd() {
+  assert_refused 'this kernel has no ublk' tcmu-mem create d --size 16M --via ublk
+  exercise_way d "$(tcmu-mem create d --size 16M --via nbd)"
+}
+
+# marks: 6.12 timeout=200
+test_kills_under_load_are_only_a_pause() {
+  local ublk nbd round jobs=() device
+  start_daemon
+  ublk=$(tcmu-mem create u --size 16M --via ublk)
+  nbd=$(tcmu-mem create n --size 16M --via nbd)
+  for device in "$ublk" "$nbd"; do
+    (until [[ -e stop ]]; do fio_verify "$device" 8M --loops=3 --iodepth=64 >/dev/null; done) &
+    jobs+=($!)
+  done
+  for ((round = 0; round < $(rounds 3 10); round++)); do
+    wait_until 60 both_ways_are_busy
+    sleep "0.$((RANDOM % 10))"
+    kill_daemon
+    start_daemon
+  done
+  : >stop
+  wait "${jobs[0]}"
+  wait "${jobs[1]}"
+  assert_lacks "$(dmesg)" 'I/O error'
+
+  kill_daemon
+  read_block "$ublk" 0 &>/dev/null &
+  tcmu-mem delete u --force
+  tcmu-mem delete n --force
+  [[ ! -e $ublk ]] || fail "$ublk is still there"
+}
+
+both_ways_are_busy() { tcmu-mem stats --json | jq -e 'all(.commands > 100)' >/dev/null; }
+
+# marks: 6.12
+test_faults_and_power_cuts_reach_every_way() {
+  local ublk nbd device held
+  head -c 4096 /dev/urandom >block
+  ublk=$(tcmu-mem create d --size 16M --via ublk --cache volatile --limit 1M)
+  nbd=$(tcmu-mem attach d --via nbd)
+  [[ ! -e $LIO/core/user_4096/d ]] || fail 'a disk without a SCSI path has a backstore'
+  for device in "$ublk" "$nbd"; do
+    tcmu-mem fault add d bad-sector --lba 8
+    assert_fails read_block "$device" 1
+    write_block "$device" 1 <block
+    read_block "$device" 1 | cmp - block
+    tcmu-mem fault add d busy --count 3
+    read_block "$device" 1 | cmp - block
+    tcmu-mem fault add d corrupt --count 1
+    assert_eq "$(read_block "$device" 1 | cmp -l - block | wc -l)" 1 'corrupt bytes'
+    tcmu-mem fault add d hang --on write
+    write_block "$device" 2 <block &
+    held=$!
+    wait_until 20 last_rule_has_hit
+    read_block "$device" 2 | cmp -n 4096 - /dev/zero
+    tcmu-mem fault clear d
+    wait "$held"
+    read_block "$device" 2 | cmp - block
+
+    blockdev --flushbufs "$device"
+    dd if=block of="$device" bs=4k seek=3 oflag=direct conv=fsync status=none
+    write_block "$device" 4 dsync <block
+    write_block "$device" 5 <block
+    tcmu-mem power-cut d
+    assert_fails read_block "$device" 3
+    tcmu-mem power-on d
+    read_block "$device" 3 | cmp - block
+    read_block "$device" 4 | cmp - block
+    read_block "$device" 5 | cmp -n 4096 - /dev/zero
+    assert_fails dd if=/dev/urandom of="$device" bs=1M count=2 oflag=direct
+    blkdiscard -f "$device" 2>/dev/null
+  done
+  assert_fails dd if=/dev/urandom of="$ublk" bs=1M count=2 oflag=direct
+  assert_contains "$output" 'No space left'
+}
+
+last_rule_has_hit() { tcmu-mem fault list d --json | jq -e '.[-1].hits > 0' >/dev/null; }
+
+# marks: main
+test_nbd_clients_agree_with_the_disk() {
+  local url tcp
+  truncate -s 64M image
+  head -c 1M /dev/urandom | dd of=image bs=1M seek=3 conv=notrunc iflag=fullblock status=none
+  start_daemon
+  url=$(tcmu-mem create d --size 64M --via nbd --listen 'a b.sock')
+  assert_eq "$(stat -c %a 'a b.sock')" 600
+  assert_refused --allow-remote tcmu-mem attach d --via nbd --listen 0.0.0.0:10809
+  tcp=$(tcmu-mem attach d --via nbd --listen 0)
+  assert_matches "$tcp" '^nbd://127.0.0.1:[0-9]+$'
+  qemu-img convert -n -f raw -O raw image "$url"
+
+  kill_daemon
+  start_daemon
+  # One client stops in the middle of its handshake, and another asks for 256 MiB and reads none of it.
+  exec 3<>"/dev/tcp/127.0.0.1/${tcp##*:}" 4<>"/dev/tcp/127.0.0.1/${tcp##*:}"
+  printf '\0\0\0\3IHAVEOPT\0\0\0\1\0\0\0\0' >&4
+  printf '\x25\x60\x95\x13\0\0\0\0cookie%02d\0\0\0\0\0\0\0\0\2\0\0\0' {1..8} >&4
+  nbdinfo --json "$tcp" | jq -e '.structured and (.exports[0] | ."export-size" == 67108864 and .can_multi_conn and .can_fua and .can_trim and .can_zero)'
+  assert_eq "$(qemu-img map --output=json -f raw "$url" | jq -c 'map(select(.data) | [.start, .length])')" '[[3145728,1048576]]'
+  assert_eq "$(nbdinfo --map --totals --json "$url" | jq -c 'map(.size)')" '[1048576,66060288]'
+  nbdcopy "$tcp" copy
+  cmp image copy
+  tcmu-mem snapshot d s
+  head -c 1M /dev/urandom | dd of=image bs=1M seek=9 conv=notrunc iflag=fullblock status=none
+  nbdcopy --connections=4 image "$url"
+  tcmu-mem save d saved
+  cmp image saved
+  assert_refused 'a client is connected' tcmu-mem delete d
+  tcmu-mem delete d --force
+  [[ ! -e 'a b.sock' ]] || fail 'the socket is still there'
+}
+
+# marks: 6.12
+test_a_disk_outlives_its_backstore_while_another_way_holds_it() {
+  local ublk
+  head -c 4096 /dev/urandom >block
+  start_daemon
+  write_block "$(tcmu-mem create d --size 16M)" 0 <block
+  ublk=$(tcmu-mem attach d --via ublk)
+  tcmu-mem detach d "$(loop_devices d)"
+  rmdir "$(backstore_path d)"
+  assert_eq "$(disk_field d device)" "$ublk"
+  kill_daemon
+  start_daemon
+  read_block "$ublk" 0 | cmp - block
+  read_block "$(tcmu-mem clone d e --via nbd)" 0 | cmp - block
+  # shellcheck disable=SC2016 # the inner shell expands it
+  tcmu-mem run --clone d --via ublk -- sh -c 'cmp -n 4096 "$DISK" block'
+
+  # A device whose store is gone fails its I/O. It neither hangs nor reads as zeros.
+  kill_daemon
+  rm -r /run/tcmu-mem/store/*
+  start_daemon
+  assert_fails read_block "$ublk" 0
+}
