@@ -32,7 +32,7 @@ test_three_ways_show_the_same_bytes() {
   ublk=$(tcmu-mem attach d --via ublk)
   nbd=$(tcmu-mem attach d --via nbd --sockets 4)
   assert_matches "$scsi $ublk $nbd" '^/dev/sd[a-z]+ /dev/ublkb[0-9]+ /dev/nbd[0-9]+$'
-  assert_eq "$(find "/sys/block/${ublk#/dev/}/mq" "/sys/block/${nbd#/dev/}/mq" -mindepth 1 -maxdepth 1 | wc -l)" $(($(nproc) + 4)) queues
+  assert_eq "$(find "/sys/block/${ublk#/dev/}/mq" "/sys/block/${nbd#/dev/}/mq" -mindepth 1 -maxdepth 1 | wc -l)" $((2 * $(nproc))) queues
   exercise_way d "$scsi" "$ublk" "$nbd"
   exercise_way d "$ublk" "$scsi" "$nbd"
   exercise_way d "$nbd" "$scsi" "$ublk"

@@ -73,7 +73,7 @@ impl frontend::Abandoned for Abandoned {
     }
 
     fn resume(&self, disk: &Arc<Disk>) -> Result<Box<dyn Path>> {
-        // The kernel has a hardware queue for each socket.
+        // The kernel has a hardware queue for each socket that it uses, which is at most one for each CPU.
         let sockets = entries(block_device(self.0).sysfs().join("mq"))
             .into_iter()
             .map(|_| None);
