@@ -56,9 +56,13 @@ impl<'disk> Session<'disk> {
 
 impl Careful<'_, '_> {
     /// The index and the bit to flip, if they fall in these bytes.
-    fn flip_within(&self, start: u64, len: usize) -> Option<(usize, u8)> {
+    fn flip_within(&self, start: u64, len: usize, read: bool) -> Option<(usize, u8)> {
         match self.distortion? {
-            Distortion::Flip { offset, mask } if (start..start + len as u64).contains(&offset) => {
+            Distortion::Flip {
+                offset,
+                mask,
+                reading,
+            } if reading == read && (start..start + len as u64).contains(&offset) => {
                 Some(((offset - start) as usize, mask))
             }
             _ => None,
@@ -73,7 +77,7 @@ impl Careful<'_, '_> {
 impl Store for Careful<'_, '_> {
     fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<(), StoreError> {
         self.session.read(offset, buffer)?;
-        if let Some((index, mask)) = self.flip_within(offset, buffer.len()) {
+        if let Some((index, mask)) = self.flip_within(offset, buffer.len(), true) {
             buffer[index] ^= mask;
         }
         Ok(())
@@ -85,7 +89,7 @@ impl Store for Careful<'_, '_> {
         }
         extend_ranges(&mut self.rewritten, offset..offset + data.len() as u64);
         self.session.write(offset, data)?;
-        match self.flip_within(offset, data.len()) {
+        match self.flip_within(offset, data.len(), false) {
             Some((index, mask)) => self
                 .session
                 .write(offset + index as u64, &[data[index] ^ mask]),
@@ -107,7 +111,7 @@ impl Store for Careful<'_, '_> {
         }
         extend_ranges(&mut self.rewritten, offset..offset + len);
         self.session.discard(offset, len)?;
-        match self.flip_within(offset, len as usize) {
+        match self.flip_within(offset, len as usize, false) {
             Some((index, mask)) => self.session.write(offset + index as u64, &[mask]),
             None => Ok(()),
         }

@@ -35,6 +35,8 @@ pub enum Distortion {
     Flip {
         offset: u64,
         mask: u8,
+        /// COMPARE AND WRITE and ORWRITE read too, and must find the true bytes.
+        reading: bool,
     },
     LoseWrite,
 }
@@ -92,6 +94,7 @@ pub struct RuleReport {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Faults {
+    /// By rank, then by age.
     rules: Vec<Active>,
     last_id: u64,
     pub armed: Option<Cut>,
@@ -165,6 +168,7 @@ impl Active {
                 Verdict::Run(Some(Distortion::Flip {
                     offset,
                     mask: 1 << (bit % 8),
+                    reading: kind == Kind::Read,
                 }))
             }
             Effect::LostWrite => Verdict::Run(Some(Distortion::LoseWrite)),
@@ -208,6 +212,7 @@ impl Faults {
         seen.store(0, Relaxed);
         hits.store(0, Relaxed);
         self.rules.push(active);
+        self.rules.sort_by_key(|active| active.rule.kind.rank());
         Ok(self.last_id)
     }
 
@@ -231,7 +236,7 @@ impl Faults {
         (counters[ARMED_COUNTER].fetch_add(1, Relaxed) + 1 >= cut.after?).then_some(cut)
     }
 
-    /// Every matching rule counts the command, and the oldest that strikes decides.
+    /// Every matching rule counts the command, and the first that strikes decides.
     pub fn judge(
         &self,
         access: &Access,
@@ -311,6 +316,8 @@ impl Faults {
                 bad_blocks: bad.map(|runs| runs.iter().map(|run| run.last - run.first + 1).sum()),
             }
         };
-        self.rules.iter().map(report).collect()
+        let mut reports: Vec<_> = self.rules.iter().map(report).collect();
+        reports.sort_by_key(|report| report.id);
+        reports
     }
 }

@@ -138,6 +138,18 @@ fn parse_sense(text: &str) -> Result<[u8; 3]> {
     }
 }
 
+impl Effect {
+    /// The graver fault comes first, so that a slow disk still shows its bad sectors.
+    pub(super) fn rank(self) -> u8 {
+        match self {
+            Effect::BadSector | Effect::Error | Effect::Busy | Effect::Offline => 0,
+            Effect::Hang => 1,
+            Effect::Corrupt | Effect::LostWrite => 2,
+            Effect::Delay => 3,
+        }
+    }
+}
+
 impl Rule {
     pub fn strikes(&self) -> On {
         self.on.unwrap_or(match self.kind {

@@ -103,6 +103,23 @@ fn corruption_stays_within_the_rule_and_survives_absurd_commands() {
 }
 
 #[test]
+fn an_older_delay_hides_no_graver_fault() {
+    let bench = Bench::with(&["delay --delay 1ms", "corrupt --lba 1-2", "busy --lba 2"]);
+    assert!(matches!(bench.judge(Kind::Read, 0, 1), Verdict::Hold(_)));
+    assert!(matches!(
+        bench.judge(Kind::Read, 1, 1),
+        Verdict::Run(Some(_))
+    ));
+    assert_eq!(bench.judge(Kind::Read, 2, 1), Verdict::Busy);
+    let counts = bench.0.report(&bench.1).into_iter();
+    assert!(counts.map(|rule| (rule.id, rule.seen, rule.hits)).eq([
+        (1, 3, 1),
+        (2, 2, 1),
+        (3, 1, 1)
+    ]));
+}
+
+#[test]
 fn a_rule_prints_as_it_is_typed() {
     for text in [
         "error --on write --lba 1-2 --after 3 --count 4 --chance 0.5 --seed 6 --sense 0B/00/06",
