@@ -20,7 +20,7 @@ impl State {
             });
         }
         self.edit(|record| {
-            (record.phase, record.faults.armed, record.scsi_settings) = (Phase::Off, None, 0);
+            (record.phase, record.faults.armed) = (Phase::Off, None);
             Ok(())
         })?;
         self.volume.drop_cache();

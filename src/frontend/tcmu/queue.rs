@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use scsi::{Access, Config, Kind, Pieces, Sense, Settings, Unit};
+use scsi::{Access, Attention, Config, Kind, Pieces, Sense, Settings, Unit};
 use uio::{Backstore, Buffer, Command, Corruption, Entry, Ring, SENSE_LEN, Status, TaskManagement};
 
 use super::identity::{identity, timeout_of};
@@ -11,6 +11,7 @@ use crate::fault::{Distortion, Fate, Held, Verdict};
 
 const TEST_UNIT_READY: u8 = 0x00;
 const INQUIRY: u8 = 0x12;
+const UNIT_ATTENTION: u8 = 0x06;
 const COMMAND_TIMED_OUT: Sense = Sense::new(0x0B, 0x2E, 0x02);
 const COMMAND_ABORTED: Sense = Sense::new(0x0B, 0x00, 0x00);
 /// A batch ends once it has moved this much, so that short commands do not wait for a run of long ones.
@@ -199,10 +200,17 @@ impl Runner {
         sent: Instant,
     ) -> Result<u64, Corruption> {
         let started = Instant::now();
-        match session.judge(
-            &scsi::access(command.cdb()),
-            command.cdb()[0] == TEST_UNIT_READY,
-        ) {
+        let access = scsi::access(command.cdb());
+        let readiness_test = command.cdb()[0] == TEST_UNIT_READY;
+        // A command that only collects an attention comes again, and must not count twice.
+        if (access.kind != Kind::Other || readiness_test)
+            && !session.state().record.faults.is_empty()
+            && let Some(attention) = self.take_attention(ring, session, command)
+        {
+            self.refuse(ring, session, command, Some(attention), started)?;
+            return Ok(0);
+        }
+        match session.judge(&access, readiness_test) {
             Verdict::Run(distortion) => {
                 return self.run(ring, session, command, distortion, started);
             }
@@ -223,6 +231,20 @@ impl Runner {
             }
         }
         Ok(0)
+    }
+
+    fn take_attention(
+        &mut self,
+        ring: &mut Ring,
+        session: &mut Session,
+        command: &Command,
+    ) -> Option<Sense> {
+        self.catch_up(session);
+        let test = [TEST_UNIT_READY, 0, 0, 0, 0, 0];
+        self.unit
+            .execute(&test, &mut Data(ring.buffer(command)), session)
+            .err()
+            .filter(|sense| sense.key() == UNIT_ATTENTION)
     }
 
     fn run(
@@ -289,12 +311,12 @@ impl Runner {
         if session.state().epoch == self.seen_epoch {
             return;
         }
+        let mut powered_on = false;
         if !session.state().attentions.is_empty() {
-            session
-                .alone()
-                .attentions
-                .drain(..)
-                .for_each(|attention| self.unit.raise(attention));
+            for attention in session.alone().attentions.drain(..) {
+                powered_on |= attention == Attention::PowerOn;
+                self.unit.raise(attention);
+            }
         }
         let state = session.state();
         self.unit.resize(state.record.size);
@@ -304,6 +326,11 @@ impl Runner {
         self.recorded_settings = state.record.scsi_settings;
         self.seen_epoch = state.epoch;
         self.calm_epoch = if state.is_calm() { state.epoch } else { UNSEEN };
+        if powered_on {
+            // Mode pages return to their saved values.
+            self.unit.reset();
+            self.record_settings(session);
+        }
     }
 
     fn record_settings(&mut self, session: &mut Session) {
