@@ -120,7 +120,8 @@ impl Image {
         }
     }
 
-    /// Calls `store` with each run that is not zeros, in order. Returns the image's length.
+    /// Calls `store` with each run that is not zeros, in order, and with an empty one now and then.
+    /// Returns the image's length.
     pub fn read(self, mut store: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<u64> {
         let failure = || {
             if self.packed {
@@ -150,6 +151,8 @@ impl Image {
                 if buffer.len() < PIECE {
                     break;
                 }
+                // Zeros are not stored, yet a stream of them must end at the disk's size.
+                store(offset, &[])?;
             },
         }
         self.progress.finish_and_clear();
