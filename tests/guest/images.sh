@@ -1,0 +1,166 @@
+# shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
+# Loading images and saving them.
+
+# Data, a hole, written zeros, and data that ends within a block. `padded` is the disk that it makes.
+make_image() {
+  head -c 64K /dev/urandom >image
+  dd if=/dev/zero of=image bs=1M seek=2 count=1 status=none
+  head -c 1000 /dev/urandom >>image
+  cp image padded
+  truncate -s %512 padded
+}
+
+# Without a path a disk is quick to make.
+assert_loads() { # EXPECTED-FILE CREATE-OPTION...
+  tcmu-mem create loaded --paths 0 "${@:2}"
+  tcmu-mem save loaded saved
+  tcmu-mem delete loaded
+  cmp saved "$1"
+}
+
+# marks: main
+test_images_load_from_files_devices_pipes_and_archives() {
+  local disk packer
+  make_image
+  disk=$(tcmu-mem create d --from image)
+  cmp "$disk" padded
+  assert_le "$(listed d .used)" $((100 << 10)) 'bytes for 65 KiB of data'
+
+  assert_loads padded --from "$disk"
+  assert_loads padded --from - < <(cat image)
+  for packer in gzip xz zstd; do
+    # Two joined archives, under a name that says nothing.
+    { head -c 5000 image | "$packer" -1 && tail -c +5001 image | "$packer" -1; } >packed
+    assert_loads padded --from packed
+  done
+  truncate -s 8M padded
+  assert_loads padded --size 8M --from - < <(cat packed)
+
+  # Only a terminal gets the bar.
+  assert_eq "$(tcmu-mem create quiet --paths 0 --from image 2>&1)" ''
+  assert_contains "$(TERM=xterm script -qec 'tcmu-mem create shown --paths 0 --from image' /dev/null </dev/null)" loading
+}
+
+test_a_bad_image_leaves_no_disk() {
+  local packer format create=(tcmu-mem create d --paths 0)
+  start_daemon --limit 2M
+  make_image
+  for packer in gzip xz zstd; do
+    "$packer" -1 <image >packed
+    head -c 30000 packed >short
+    assert_refused 'cut short or damaged' "${create[@]}" --from short
+    head -c -1 packed >short
+    assert_refused 'cut short or damaged' "${create[@]}" --from short
+    printf 'rot' | dd of=packed bs=1 seek=20000 conv=notrunc status=none
+    assert_refused 'cut short or damaged' "${create[@]}" --from packed
+  done
+
+  for format in qcow2 vmdk vhdx; do
+    qemu-img create -q -f "$format" "my $format" 1M
+    assert_refused "qemu-img convert -f $format -O raw 'my $format'" "${create[@]}" --from "my $format"
+  done
+  assert_refused 'qemu-img convert -f qcow2' "${create[@]}" --from <(gzip <'my qcow2')
+
+  assert_refused 'larger than' "${create[@]}" --size 1M --from image
+  assert_refused 'larger than' "${create[@]}" --size 1M --from <(cat /dev/zero)
+  repeat_byte 01 3M >full
+  assert_refused 'memory limit' "${create[@]}" --from full
+  assert_refused 'memory limit' "${create[@]}" --limit 64K --from image
+  assert_refused 'cannot open' "${create[@]}" --from absent
+
+  # A load that is killed half-way.
+  mkfifo pipe
+  "${create[@]}" --from pipe &
+  exec 4>pipe
+  head -c 1500K full >&4
+  wait_until 20 is_in_state d loading
+  kill -KILL $!
+  wait_until 20 is_in_state d ''
+
+  assert_eq "$(tcmu-mem list --json)" '[]'
+  assert_eq "$(ls -A /run/tcmu-mem/store)" ''
+}
+
+test_a_saved_configuration_reloads_images_and_never_serves_a_clone_as_zeros() {
+  local generic holder disk
+  start_daemon
+  modprobe sg
+  make_image
+  gzip <image >'my image'
+  tcmu-mem create loaded --from 'my image'
+  tcmu-mem clone loaded clone
+  targetcli_do "/backstores/user:mem create name=typed size=4M cfgstring=from=$PWD/image" \
+    "/backstores/user:mem create name=lost size=4M cfgstring=from=$PWD/padded" "saveconfig $PWD/saved.json"
+  for disk in loaded clone typed lost; do tcmu-mem delete "$disk"; done
+  mv padded expected
+
+  # A lease (F_SETLEASE, F_WRLCK) keeps the daemon from opening the image.
+  perl -e '$SIG{IO} = "IGNORE"; open F, "<", "my image"; fcntl F, 1024, 1 or die $!; open L, ">", "leased"; sleep' &
+  holder=$!
+  wait_until 20 test -e leased
+  targetcli_do "restoreconfig $PWD/saved.json"
+  for generic in /dev/sg?; do sg_turs -v "$generic" || true; done >answers 2>&1
+  assert_contains "$(<answers)" 'becoming ready'
+  assert_contains "$(<answers)" 'manual intervention required'
+  kill_daemon
+  start_daemon
+  is_in_state loaded loading
+  kill "$holder"
+
+  wait_until 30 is_in_state loaded ready
+  wait_until 30 has_a_device loaded
+  cmp "$(loop_devices loaded)" expected
+  tcmu-mem save typed saved
+  truncate -s 4M expected
+  cmp saved expected
+  assert_contains "$(listed lost .problem)" 'cannot open the image'
+  assert_contains "$(listed clone .problem)" 'it was a clone'
+  assert_sense 'Not Ready' raw_read "$(loop_devices clone)" 0
+  assert_refused 'not ready' tcmu-mem save clone saved
+}
+
+has_a_device() { [[ -b $(loop_devices "$1") ]]; } # NAME
+
+# Writes a rising number to the disk's first page, then to its last. In any one instant the first is the
+# last or one more.
+count_at_both_ends() { # DEVICE
+  perl -e 'use Fcntl; sysopen D, shift, O_WRONLY | O_DSYNC or die $!; $last = sysseek(D, -4096, 2);
+    until (-e "stop") { $n++; for (0, $last) { sysseek D, $_, 0; syswrite D, sprintf "%4095d\n", $n or die $! } }' "$1"
+}
+
+test_save_takes_one_instant_and_spares_the_earlier_file() {
+  local disk round first last previous=-1 saver victim
+  start_daemon
+  repeat_byte 20 8M >image
+  disk=$(tcmu-mem create d --from image)
+  count_at_both_ends "$disk" &
+  until block_read "$disk" 16383 && grep -q '[0-9]' reply; do sleep 0.1; done
+  for ((round = 0; round < $(rounds 3 30); round++)); do
+    tcmu-mem save d saved
+    first=$(($(head -c 4096 saved))) last=$(($(tail -c 4096 saved)))
+    assert_matches $((first - last)) '^[01]$'
+    assert_ge "$first" $((previous + 1))
+    previous=$first
+  done
+  touch stop
+  wait $!
+
+  mkdir small
+  mount -t tmpfs -o size=1M tmpfs small
+  echo earlier >small/file
+  assert_refused 'No space left' tcmu-mem save d small/file
+  assert_eq "$(ls -A small) $(<small/file)" 'file earlier'
+
+  # strace stops the save half-way.
+  mkdir folder
+  echo earlier >folder/file
+  for victim in saver daemon; do
+    strace -o trace -e trace=pwrite64 -e inject=pwrite64:signal=STOP:when=2 tcmu-mem save d folder/file &
+    wait_until 20 grep -qs 'stopped by SIGSTOP' trace
+    saver=$(pgrep -P $!)
+    if [[ $victim == saver ]]; then kill -KILL "$saver"; else kill_daemon && kill -CONT "$saver"; fi
+    assert_fails_in_background $!
+    assert_eq "$(ls -A folder) $(<folder/file)" 'file earlier' "after a kill of the $victim"
+    rm trace
+  done
+}
