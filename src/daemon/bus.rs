@@ -3,16 +3,18 @@
 //! targetcli asks one bus name for all handlers. We own it while tcmu-runner is away, hand it over as
 //! soon as tcmu-runner asks for it, and are then one of the handlers that tcmu-runner lists.
 
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use zbus::address::transport::{Transport, UnixSocket};
 use zbus::blocking::fdo::{DBusProxy, MonitoringProxy};
 use zbus::blocking::{Connection, MessageIterator, connection::Builder};
 use zbus::fdo::{ObjectManager, RequestNameFlags};
 use zbus::names::{OwnedUniqueName, WellKnownName};
-use zbus::{MatchRule, interface};
+use zbus::{Address, MatchRule, interface};
 
 use super::contents::open_image;
 use super::{Daemon, spawn};
@@ -102,19 +104,30 @@ pub fn start(daemon: Arc<Daemon>) -> Result<Receiver<()>> {
     Ok(receiver)
 }
 
+/// zbus would open the socket in a pool whose threads then wake twice a second for ever.
+fn system_bus() -> Result<Builder<'static>> {
+    let address = Address::system()?;
+    if let Transport::Unix(unix) = address.transport()
+        && let UnixSocket::File(path) = unix.path()
+    {
+        return Ok(Builder::async_io_unix_stream(UnixStream::connect(path)?));
+    }
+    Ok(Builder::address(address)?)
+}
+
 fn attend(
     daemon: &Arc<Daemon>,
     settled: &Sender<()>,
     worked: &mut bool,
 ) -> Result<std::convert::Infallible> {
     let requests = watch_the_name()?;
-    let connection = Builder::system()?
+    let connection = system_bus()?
         .method_timeout(CALL_PATIENCE)
         .serve_at(format!("{SERVICE_PATH}/{SUBTYPE}"), Handler(daemon.clone()))?
         .serve_at(SERVICE_PATH, ObjectManager)?
         .build()?;
     // The object that tcmu-runner calls lies beneath our manager, which would list it as a second handler.
-    let for_runner = Builder::system()?
+    let for_runner = system_bus()?
         .serve_at(format!("{MANAGER_PATH}/{SUBTYPE}"), Handler(daemon.clone()))?
         .build()?;
     let mut seat = Seat {
@@ -151,7 +164,9 @@ fn attend(
 
 /// No signal tells an owner that someone has queued behind it, so a second connection watches for the request.
 fn watch_the_name() -> Result<MessageIterator> {
-    let monitor = Connection::system().context("there is no system bus")?;
+    let monitor = system_bus()
+        .and_then(|bus| Ok(bus.build()?))
+        .context("there is no system bus")?;
     let about_the_name = |member| {
         anyhow::Ok(
             MatchRule::builder()
