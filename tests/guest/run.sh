@@ -85,7 +85,7 @@ test_create_needs_no_bus_and_its_daemon_leaves() {
   assert_eq "$(realpath /dev/disk/by-id/tcmu-mem-d)" "$disk"
   assert_contains "$(udevadm info --query=property "$disk")" ID_SERIAL=
   assert_contains "$(<"/sys/block/${disk#/dev/}/queue/scheduler")" '[none]'
-  assert_eq "$(<"/sys/block/${disk#/dev/}/queue/max_sectors_kb") $(<"$(backstore_path d)/attrib/cmd_ring_size_mb")" '1024 1'
+  assert_eq "$(<"/sys/block/${disk#/dev/}/queue/optimal_io_size") $(<"$(backstore_path d)/attrib/cmd_ring_size_mb")" '1048576 1'
   assert_refused 'already exists' tcmu-mem create d --size 8M
   tcmu-mem delete d
   assert_nothing_left
