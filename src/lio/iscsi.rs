@@ -1,6 +1,6 @@
 //! A path to a backstore over iSCSI: a target of its own with one LUN.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -97,6 +97,14 @@ impl Admission {
 /// differs between machines. On failure nothing is left.
 pub fn export(backstore: &Path, name: &str, id: &str, admission: &Admission) -> Result<Export> {
     admission.check()?;
+    let portal = admission.portal();
+    // LIO itself takes any address, and would then be out of everyone's reach.
+    let mut any_port = portal;
+    any_port.set_port(0);
+    ensure!(
+        UdpSocket::bind(any_port).is_ok(),
+        "cannot listen on {portal}: the address is not this machine's; choose another with --portal"
+    );
     let fabric = fabric("iscsi", "iscsi_target_mod", "iSCSI target")?;
     let name = name
         .to_ascii_lowercase()
@@ -139,10 +147,13 @@ pub fn export(backstore: &Path, name: &str, id: &str, admission: &Admission) -> 
             link(&export.lun_folder(), &acl.join("lun_0/disk"))?;
             admission.write_credentials(&acl)?;
         }
-        let portal = admission.portal();
-        std::fs::create_dir(group.join("np").join(portal.to_string())).ok().with_context(|| {
-            format!("cannot listen on {portal}: the address is not this machine's, or the port is taken; choose another with --portal")
-        })?;
+        std::fs::create_dir(group.join("np").join(portal.to_string()))
+            .ok()
+            .with_context(|| {
+                format!(
+                    "cannot listen on {portal}: the port is taken; choose another with --portal"
+                )
+            })?;
         write_attribute(group.join("enable"), "1")
     };
     set_up()
