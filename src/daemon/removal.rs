@@ -52,7 +52,10 @@ impl Supervisor {
             entry.disk.drop_held_commands();
             entry.disk.change(|state| state.record.faults.clear(None));
         }
-        self.while_failing_unserved_commands(names, |supervisor| {
+        // They go with this process from here on, so that after a kill the next daemon finishes the job.
+        let us = Process::with_pid(std::process::id() as i32);
+        self.change_owner(names, None, us);
+        let removed = self.while_failing_unserved_commands(names, |supervisor| {
             if force {
                 host::release(&devices);
             }
@@ -60,7 +63,23 @@ impl Supervisor {
                 .iter()
                 .map(|name| supervisor.remove_released(name, &all))
                 .fold(Ok(()), Result::and)
-        })
+        });
+        self.change_owner(names, us, None);
+        removed
+    }
+
+    fn change_owner(&self, names: &[String], from: Option<Process>, to: Option<Process>) {
+        for entry in names.iter().filter_map(|name| self.entries.get(name)) {
+            entry.disk.change(|state| {
+                if state.record.owner == from && state.volume.is_on_file() {
+                    // A full tmpfs must not keep a disk from being deleted.
+                    let _ = state.edit(|record| {
+                        record.owner = to;
+                        Ok(())
+                    });
+                }
+            });
+        }
     }
 
     /// Nobody answers the ring of a backstore without a worker, and every step of its removal waits for that.

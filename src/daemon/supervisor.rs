@@ -106,7 +106,29 @@ impl Supervisor {
             }
         }
         lio::remove_empty_targets();
+        lio::backstore::remove_unfinished();
+        self.hand_names_back();
         self.mend_links(None);
+    }
+
+    /// A backstore that was made again while no daemon ran has found its name held by the old one's store.
+    fn hand_names_back(&mut self) {
+        for (name, wanted) in self
+            .entries
+            .iter()
+            .filter_map(|(name, entry)| Some((name.clone(), entry.backstore.clone()?.name)))
+            .collect::<Vec<_>>()
+        {
+            if !self.entries.contains_key(&wanted)
+                && let Some(entry) = self.entries.remove(&name)
+            {
+                log::info!("{name}: now goes by {wanted}");
+                entry
+                    .disk
+                    .change(|state| state.record.name = wanted.clone());
+                self.entries.insert(wanted, entry);
+            }
+        }
     }
 
     /// A name that no disk has: LIO lets backstores of different HBAs share one.

@@ -89,6 +89,23 @@ pub fn create(id: &str, record: &Record) -> Result<Backstore> {
     set_up().inspect_err(|_| drop(delete(&folder)))
 }
 
+/// Removes what a kill can leave under our HBA numbers: an empty HBA, or a backstore that is only a folder.
+pub fn remove_unfinished() {
+    let number = |hba: &Path| file_name(hba).strip_prefix("user_")?.parse::<u32>().ok();
+    for hba in entries(CORE) {
+        if number(&hba) < Some(FIRST_HBA) {
+            continue;
+        }
+        for folder in entries(&hba) {
+            if read_attribute(folder.join("attrib/dev_config")).as_deref() == Some("") {
+                let _ = delete(&folder);
+            }
+        }
+        // The kernel refuses this while the HBA has a backstore.
+        let _ = remove(&hba);
+    }
+}
+
 /// Removes a backstore that has no export, and its HBA if that is then empty.
 pub fn delete(folder: &Path) -> Result<()> {
     // With this the kernel waits for no handler's answer, whatever a dead tcmu-runner has asked for.
