@@ -123,7 +123,7 @@ survive_cuts() { # DEVICE
   mkdir mnt
   mount "$1" mnt
   for ((seed = 1; seed <= $(rounds 2 20); seed++)); do
-    tcmu-mem power-cut d --keep random --seed "$seed" --after $((15 + seed * 7 % 23))
+    tcmu-mem power-cut d --keep random --seed "$seed" --after $((10 + seed * 5 % 13))
     write_files "$seed" 40 conv=fsync >>synced
     is_in_state d off
     assert_refused 'unmount it first' tcmu-mem power-on d
