@@ -150,7 +150,8 @@ test_ext4_keeps_every_synced_file() {
 
 test_xfs_keeps_every_synced_file() {
   local disk
-  disk=$(tcmu-mem create d --size 300M --cache volatile)
+  # xfs does not always recover a metadata block that is torn into sectors.
+  disk=$(tcmu-mem create d --size 300M --block-size 4096 --cache volatile)
   mkfs.xfs -q "$disk"
   survive_cuts "$disk"
   xfs_repair -n -m 256 "$disk"
