@@ -18,7 +18,6 @@ assert_loads() { # EXPECTED-FILE CREATE-OPTION...
   cmp saved "$1"
 }
 
-# marks: main
 test_images_load_from_files_devices_pipes_and_archives() {
   local disk packer
   make_image
