@@ -20,8 +20,7 @@ KERNEL_WORK = {
     "uio_write": "uio_write (the doorbell)",
     "handle_mm_fault": "page faults",
     "shmem_fallocate": "allocating the store",
-    "uio_read": "waiting and waking",
-    "do_sys_poll": "waiting and waking",
+    "do_epoll_wait": "waiting and waking",
     "schedule": "waiting and waking",
 }
 

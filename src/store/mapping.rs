@@ -1,4 +1,4 @@
-//! A pool's file in memory, mapped a chunk at a time. This is the store's only `unsafe`.
+//! A pool's file in memory, mapped a chunk at a time. With `copy`, this is the store's only `unsafe`.
 //!
 //! Data pages are reached through raw copies and never through references: two queues may touch one
 //! block at once, and then get a mixture, as they would from any disk.
@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
+use super::copy::copy;
 use super::{HOLE, PAGE_SIZE, Page};
 
 const PAGE: usize = PAGE_SIZE as usize;
@@ -155,7 +156,7 @@ impl Mapping {
     pub fn read(&self, page: Page, offset: usize, buffer: &mut [u8]) {
         // SAFETY: `bytes` checked the source, and no reference such as `buffer` points into a data page.
         unsafe {
-            std::ptr::copy_nonoverlapping(
+            copy::<false>(
                 self.bytes(page, offset, buffer.len()),
                 buffer.as_mut_ptr(),
                 buffer.len(),
@@ -167,7 +168,7 @@ impl Mapping {
     pub fn write(&self, page: Page, offset: usize, data: &[u8]) {
         // SAFETY: `bytes` checked the destination, and no reference such as `data` points into a data page.
         unsafe {
-            std::ptr::copy_nonoverlapping(
+            copy::<true>(
                 data.as_ptr(),
                 self.bytes(page, offset, data.len()),
                 data.len(),

@@ -6,6 +6,7 @@
 mod allocator;
 mod budget;
 mod cache;
+mod copy;
 mod edit;
 mod manifest;
 mod mapping;

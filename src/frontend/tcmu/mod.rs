@@ -145,24 +145,34 @@ fn serve(
             device.reset()?;
         }
         let batch = queue.run_batch(&mut device.ring, &mut session, sent)?;
-        let ended = Instant::now();
-        session.leave(ended - started.min(batch.held_since.unwrap_or(started)));
+        session.leave(batch.held_since.unwrap_or(started).elapsed());
         let Batch { reap, drained, .. } = batch;
         if reap {
             device.ring_doorbell()?;
         }
-        backlog_since =
-            if !drained || device.ring.has_work() || polling.poll(|| device.ring.has_work()) {
-                Some(started)
-            } else {
-                match device.wait(queue.time_to_next_release())? {
-                    Wake::Ready => None,
-                    Wake::Interrupted => Some(ended),
-                    Wake::Removed => break,
-                }
-            };
+        backlog_since = Some(started);
+        if drained && !device.ring.has_work() && !polling.poll(|| device.ring.has_work()) {
+            match sleep(device, queue, stop)? {
+                Wake::Ready => backlog_since = None,
+                Wake::Interrupted => {}
+                Wake::Removed => break,
+            }
+        }
     }
     Ok(())
+}
+
+/// The kernel also wakes us for commands that an earlier batch has served, and that needs no new batch.
+#[inline]
+fn sleep(device: &mut Device, queue: &Queue, stop: &AtomicBool) -> Result<Wake, uio::Error> {
+    let timeout = queue.time_to_next_release();
+    loop {
+        let wake = device.wait(timeout)?;
+        if wake != Wake::Ready || device.ring.has_work() || timeout.is_some() || stop.load(Relaxed)
+        {
+            return Ok(wake);
+        }
+    }
 }
 
 /// The kernel leaves a command in the ring after failing it at its timeout, and must not see it land then.

@@ -1,0 +1,86 @@
+//! Copying long runs of bytes. `perf/copy.rs` measures these against the C library's `memcpy`.
+#![allow(unsafe_code)]
+
+/// Below this the C library's copy is as good.
+pub const LONG: usize = 64 << 10;
+
+/// Like `ptr::copy_nonoverlapping`. With `STREAM` the destination goes past the caches, which suits
+/// bytes that will not be read soon.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[inline]
+pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= LONG && std::arch::is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has AVX2, and the caller vouches for the rest.
+        return unsafe { copy_avx2::<STREAM>(from, to, len) };
+    }
+    // SAFETY: the caller vouches for it.
+    unsafe { std::ptr::copy_nonoverlapping(from, to, len) }
+}
+
+/// # Safety
+/// As for `copy`, on a CPU with AVX2, and with `len` at least 32.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline(never)]
+unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{
+        __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256,
+    };
+    const VECTOR: usize = size_of::<__m256i>();
+    const STRIDE: usize = 32 * VECTOR;
+    let head = to.addr().wrapping_neg() % VECTOR;
+    let body_end = head + (len - head) / STRIDE * STRIDE;
+    // SAFETY: the head, the strides and the tail together cover `len` bytes once. The strides' stores are
+    // aligned by the choice of `head`, and the fence orders streamed ones before whatever follows.
+    unsafe {
+        std::ptr::copy_nonoverlapping(from, to, head);
+        let (mut source, mut destination) = (
+            from.add(head).cast::<__m256i>(),
+            to.add(head).cast::<__m256i>(),
+        );
+        while destination.cast() != to.add(body_end) {
+            for index in 0..STRIDE / VECTOR {
+                let vector = _mm256_loadu_si256(source.add(index));
+                if STREAM {
+                    _mm256_stream_si256(destination.add(index), vector)
+                } else {
+                    _mm256_store_si256(destination.add(index), vector)
+                }
+            }
+            (source, destination) = (source.byte_add(STRIDE), destination.byte_add(STRIDE));
+        }
+        if STREAM {
+            _mm_sfence();
+        }
+        std::ptr::copy_nonoverlapping(from.add(body_end), to.add(body_end), len - body_end);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{LONG, copy};
+
+    #[test]
+    fn every_alignment_and_length_is_copied_exactly() {
+        let source: Vec<u8> = (0..2 * LONG).map(|index| (index % 251) as u8 + 1).collect();
+        for (start, extra) in [(0, 0), (1, 0), (31, 1), (32, 1023), (63, 1055)] {
+            for copier in [copy::<false>, copy::<true>] {
+                let (mut copied, len) = (vec![0; 2 * LONG], LONG + extra);
+                // SAFETY: both vectors have room for `len` bytes from where the pointers are.
+                unsafe { copier(source[3..].as_ptr(), copied[start..].as_mut_ptr(), len) };
+                assert!(
+                    copied
+                        == [
+                            &vec![0; start],
+                            &source[3..][..len],
+                            &vec![0; 2 * LONG - start - len]
+                        ]
+                        .concat()
+                );
+            }
+        }
+    }
+}
