@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use scsi::{Config, DataIn, Identity, Store, StoreError, Unit};
 use uio::netlink::Events;
-use uio::{Backstore, Device, Polling, Status, Wake};
+use uio::{Backstore, Device, Polling, Priority, Status, Wake};
 
 /// As `tcmu-mem serve` has them.
 const POLL: Duration = Duration::from_micros(200);
@@ -37,9 +37,10 @@ fn serve(backstore: &Backstore) -> Result<(), uio::Error> {
         optimal_transfer_blocks: geometry.max_transfer_blocks,
         ..Config::new(geometry.size, geometry.block_size, identity)
     });
+    let mut priority = Priority::default();
     let (mut device, mut polling) = (Device::open(backstore)?, Polling::new(POLL));
     while polling.poll(|| device.ring.has_work()) || device.wait(None)? != Wake::Removed {
-        device.serve_batch(BATCH, |cdb, mut buffer, sense| {
+        let served = device.serve_batch(BATCH, |cdb, mut buffer, sense| {
             // READ and WRITE of every length skip even the parser.
             if cdb[0] & 0x1D == 0x08 {
                 while !buffer.take(usize::MAX).is_empty() {}
@@ -60,6 +61,7 @@ fn serve(backstore: &Backstore) -> Result<(), uio::Error> {
             }
             buffer.finish(Status::Good)
         })?;
+        priority.follow(served);
     }
     Ok(())
 }

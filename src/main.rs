@@ -12,6 +12,9 @@ mod image;
 mod lio;
 mod store;
 
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("tcmu-mem needs 64-bit Linux");
+
 fn main() -> std::process::ExitCode {
     cli::main()
 }

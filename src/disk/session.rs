@@ -156,15 +156,26 @@ impl Session<'_> {
 
     /// As `read`, with the kernel doing the copy.
     #[inline]
-    pub fn read_into(&mut self, offset: u64, window: Window) -> Result<(), StoreError> {
-        self.state().volume.read_into(offset, window)
+    pub fn read_into(&mut self, offset: u64, mut window: Window) -> Result<(), StoreError> {
+        self.state()
+            .volume
+            .read_into(offset, &mut window)
+            .then_some(())
+            .ok_or(StoreError::Failed)
     }
 
     /// As `write`, with the kernel doing the copy.
     #[inline]
-    pub fn write_from(&mut self, offset: u64, window: Window) -> Result<(), StoreError> {
-        self.reserve(offset, window.len as u64)?;
-        self.state().volume.overwrite_from(offset, window)
+    pub fn write_from(&mut self, offset: u64, mut window: Window) -> Result<(), StoreError> {
+        let mut copied = self.state().volume.overwrite_from(offset, &mut window);
+        if copied.is_none() {
+            let volume = &mut self.alone_to_write()?.volume;
+            volume.reserve(offset, window.len as u64)?;
+            copied = volume.overwrite_from(offset, &mut window);
+        }
+        (copied == Some(true))
+            .then_some(())
+            .ok_or(StoreError::Failed)
     }
 
     #[cold]

@@ -176,13 +176,37 @@ impl Mapping {
         }
     }
 
+    /// One system call between a window and bytes that start in `page`.
+    #[inline]
+    pub fn exchange_run(
+        &self,
+        direction: Direction,
+        window: &Window,
+        page: Page,
+        offset: usize,
+    ) -> bool {
+        let (file, position, bytes) = (
+            window.file.as_raw_fd(),
+            window.position as i64,
+            self.bytes(page, offset, window.len),
+        );
+        // The C library's wrappers would add a cancellation point, which costs a tenth of the call.
+        let call = if direction == Direction::ToFile {
+            libc::SYS_pwrite64
+        } else {
+            libc::SYS_pread64
+        };
+        // SAFETY: `bytes` has checked that the pool has `window.len` bytes there.
+        unsafe { libc::syscall(call, file, bytes, window.len, position) == window.len as i64 }
+    }
+
     /// One system call between a window and the runs of pages that `list` names, each by its first page,
     /// the offset in that, and its length. A hole can only be copied to the file.
-    #[inline]
+    #[inline(never)]
     pub fn exchange(
         &self,
         direction: Direction,
-        window: Window,
+        window: &mut Window,
         list: impl FnOnce(&mut dyn FnMut(Page, usize, usize)),
     ) -> bool {
         let pieces = &mut window.pieces.0;
@@ -210,15 +234,9 @@ impl Mapping {
         );
         // SAFETY: each piece is either data pages that `bytes` has checked, or `ZEROS`, which is only read.
         let copied = unsafe {
-            match (direction, &pieces[..]) {
-                (Direction::ToFile, [only]) => {
-                    libc::pwrite64(file, only.iov_base, only.iov_len, position)
-                }
-                (Direction::FromFile, [only]) => {
-                    libc::pread64(file, only.iov_base, only.iov_len, position)
-                }
-                (Direction::ToFile, all) => libc::pwritev64(file, all.as_ptr(), count, position),
-                (Direction::FromFile, all) => libc::preadv64(file, all.as_ptr(), count, position),
+            match direction {
+                Direction::ToFile => libc::pwritev64(file, pieces.as_ptr(), count, position),
+                Direction::FromFile => libc::preadv64(file, pieces.as_ptr(), count, position),
             }
         };
         copied == window.len as isize

@@ -179,15 +179,31 @@ impl<'a> Tree<'a> {
         owned
     }
 
-    /// Has the kernel copy between the tree and a file. To be written, the range must be the tree's own.
+    /// Has the kernel copy between the tree and a file. None for a write to a range that is not the tree's own.
     #[inline]
-    pub fn exchange(self, direction: Direction, offset: u64, window: Window) -> bool {
-        let len = window.len;
-        self.map.exchange(direction, window, |add| {
+    pub fn exchange(self, direction: Direction, offset: u64, window: &mut Window) -> Option<bool> {
+        let (len, writes) = (window.len, direction == Direction::FromFile);
+        if offset as usize % PAGE + len <= PAGE
+            && let Some(page) = self.data_page(offset, |page| {
+                if writes {
+                    is_own(self.map, page)
+                } else {
+                    page != HOLE
+                }
+            })
+        {
+            return Some(
+                self.map
+                    .exchange_run(direction, window, page, offset as usize),
+            );
+        }
+        let list = |add: &mut dyn FnMut(Page, usize, usize)| {
             self.runs(offset, len, |page, skipped, bytes| {
                 add(page, skipped, bytes.len())
             })
-        })
+        };
+        (!writes || self.owns(offset, len as u64))
+            .then(|| self.map.exchange(direction, window, list))
     }
 
     pub fn owns(self, offset: u64, len: u64) -> bool {

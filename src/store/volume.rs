@@ -134,21 +134,19 @@ impl Volume {
         self.tree(self.current).overwrite(offset, data)
     }
 
+    /// As `read`, with the kernel doing the copy. Returns whether that succeeded.
     #[inline]
-    pub fn read_into(&self, offset: u64, window: Window) -> Result<(), StoreError> {
+    pub fn read_into(&self, offset: u64, window: &mut Window) -> bool {
         self.tree(self.current)
             .exchange(Direction::ToFile, offset, window)
-            .then_some(())
-            .ok_or(StoreError::Failed)
+            == Some(true)
     }
 
-    /// The range must have been reserved, or found to be the volume's own, in this same stay in the gate.
+    /// Likewise for `overwrite`. None if the write needs a new page.
     #[inline]
-    pub fn overwrite_from(&self, offset: u64, window: Window) -> Result<(), StoreError> {
+    pub fn overwrite_from(&self, offset: u64, window: &mut Window) -> Option<bool> {
         self.tree(self.current)
             .exchange(Direction::FromFile, offset, window)
-            .then_some(())
-            .ok_or(StoreError::Failed)
     }
 
     /// Whether `overwrite` would succeed.

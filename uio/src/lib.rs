@@ -24,6 +24,7 @@ mod error;
 pub mod mock;
 pub mod netlink;
 mod polling;
+mod priority;
 mod region;
 mod ring;
 
@@ -33,4 +34,5 @@ pub use configfs::{Backstore, CORE, Geometry, scan, wait_for};
 pub use device::{Device, Wake, Waker};
 pub use error::{Corruption, Error};
 pub use polling::Polling;
+pub use priority::Priority;
 pub use ring::{Command, Completion, Entry, Ring, Status, TaskManagement};

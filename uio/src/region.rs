@@ -1,4 +1,4 @@
-//! The memory shared with the kernel, and this crate's only `unsafe`. Every access is bounds-checked.
+//! The memory shared with the kernel. Every access is bounds-checked.
 #![allow(unsafe_code)]
 
 use std::fs::File;

@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use uio::{Backstore, Device, Polling, Wake, Waker};
+use uio::{Backstore, Device, Polling, Priority, Wake, Waker};
 
 pub use identity::{identity, timeout_of};
 use queue::{Batch, Queue};
@@ -128,7 +128,7 @@ fn serve(
     pace: Pace,
     stop: &AtomicBool,
 ) -> Result<(), uio::Error> {
-    let mut polling = Polling::new(pace.poll);
+    let (mut polling, mut priority) = (Polling::new(pace.poll), Priority::default());
     // The earliest that the commands now in the ring can have been sent, unless they have just woken us.
     let mut backlog_since = Some(Instant::now());
     while !stop.load(Relaxed) {
@@ -146,8 +146,13 @@ fn serve(
         }
         let batch = queue.run_batch(&mut device.ring, &mut session, sent)?;
         session.leave(batch.held_since.unwrap_or(started).elapsed());
-        let Batch { reap, drained, .. } = batch;
-        if reap {
+        let Batch {
+            entries,
+            drained,
+            held_since,
+        } = batch;
+        priority.follow(entries);
+        if entries > 0 || held_since.is_some() {
             device.ring_doorbell()?;
         }
         backlog_since = Some(started);

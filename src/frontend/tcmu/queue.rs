@@ -34,8 +34,8 @@ impl Pieces for Data<'_> {
 }
 
 pub struct Batch {
-    /// The kernel has entries to reap.
-    pub reap: bool,
+    /// How many entries it read.
+    pub entries: usize,
     /// It ended because the ring was empty.
     pub drained: bool,
     /// It answered commands that a fault rule had held since then.
@@ -130,7 +130,7 @@ impl Queue {
             command, runner, ..
         } = self;
         let mut batch = Batch {
-            reap: false,
+            entries: 0,
             drained: false,
             held_since: None,
         };
@@ -154,7 +154,7 @@ impl Queue {
                     break;
                 }
             }
-            batch.reap = true;
+            batch.entries += 1;
             if blocks >= self.most_blocks {
                 break;
             }
@@ -162,7 +162,6 @@ impl Queue {
         // Held commands come last, so that an abort which is in the ring already gets to them first.
         if !runner.held.is_empty() {
             batch.held_since = runner.release_held(ring, session)?;
-            batch.reap |= batch.held_since.is_some();
         }
         Ok(batch)
     }

@@ -15,7 +15,7 @@ const FEATURES: u64 = abi::F_USER_RECOVERY
     | abi::F_USER_RECOVERY_REISSUE
     | abi::F_CMD_IOCTL_ENCODE
     | abi::F_USER_COPY;
-const DEPTH: u16 = 256;
+const DEPTH: u16 = 128;
 const MAX_TRANSFER: u32 = 1 << 20;
 const MAX_DISCARD: u32 = 1 << 31;
 const ANY_NUMBER: u32 = u32::MAX;

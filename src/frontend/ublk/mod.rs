@@ -26,9 +26,15 @@ use crate::host::{BlockDevice, Errand, entries, file_name};
 /// The top of a mark tells our devices from other servers'. The rest is from the disk's id.
 const MARK_SIGNATURE: u64 = 0x7C3E << 48;
 const MARK_ID_DIGITS: usize = 12;
-/// When a killed daemon held every tag of a queue, the kernel notices only at a request's timeout.
-/// For a live daemon a timeout has no effect.
-const REQUEST_TIMEOUT_MS: &str = "1000";
+const SETTINGS: [(&str, &str); 2] = [
+    // When a killed daemon held every tag of a queue, the kernel notices only at a request's timeout.
+    // For a live daemon a timeout has no effect.
+    ("queue/io_timeout", "1000"),
+    // Looking for requests to merge costs more than serving them apart.
+    ("queue/nomerges", "2"),
+];
+/// Throttling writes for the sake of reads has no use here. A kernel may be built without it.
+const WRITEBACK_THROTTLING: &str = "queue/wbt_lat_usec";
 
 fn mark_of(disk: &Disk) -> u64 {
     MARK_SIGNATURE
@@ -99,10 +105,11 @@ impl Device {
         }
         .run();
         let tuned = started.and_then(|()| {
-            device
-                .block_device()
-                .set("queue/io_timeout", REQUEST_TIMEOUT_MS)
+            SETTINGS
+                .iter()
+                .try_for_each(|(file, value)| device.block_device().set(file, value))
         });
+        let _ = device.block_device().set(WRITEBACK_THROTTLING, "0");
         tuned
             .inspect_err(|_| drop(device.remove()))
             .map(|()| device)
