@@ -47,7 +47,7 @@ fn main() -> std::io::Result<()> {
     );
     for (writes, len) in [false, true]
         .into_iter()
-        .flat_map(|writes| [copy::LONG, 256 << 10, 1 << 20].map(|len| (writes, len)))
+        .flat_map(|writes| [copy::PAGE, copy::LONG, 1 << 20].map(|len| (writes, len)))
     {
         let rounds: Vec<_> = (0..ROUNDS)
             .map(|_| {

@@ -43,7 +43,10 @@ def eighth_clone(rig: Rig, undo: ExitStack, size: int) -> Disk:
 def user_backstore(rig: Rig, undo: ExitStack, handler: str, control: str) -> Disk:
     backstore = lio.make_backstore(undo, "user", rig.new_name(), control)
     rig.await_handler(handler, backstore)
-    return Disk(lio.attach_loop(undo, backstore), backstore)
+    device = lio.attach_loop(undo, backstore)
+    if OUR_SETTINGS in control:
+        Path("/sys/block", device.name, "queue/wbt_lat_usec").write_text("0")
+    return Disk(device, backstore)
 
 
 def tcmu_runner(settings: str = "") -> Maker:

@@ -110,7 +110,7 @@ pub(crate) fn require(data: &(impl DataOut + ?Sized), len: u64) -> Result<(), Se
 }
 
 /// Hands the next `len` bytes to `each`, piece by piece, with each piece's position among them.
-#[inline]
+#[inline(always)]
 pub(crate) fn for_each_piece(
     data: &mut (impl DataOut + ?Sized),
     len: u64,

@@ -51,7 +51,7 @@ impl Unit {
     ///
     /// Bytes of `cdb` past the command's length are ignored. A READ or WRITE allocates nothing, and
     /// is quickest when `cdb` has at least 16 bytes.
-    #[inline]
+    #[inline(always)]
     pub fn execute<D: DataIn + DataOut, S: Store>(
         &mut self,
         cdb: &[u8],

@@ -228,6 +228,8 @@ impl Plugged {
         device.make_node()?;
         // Memory has no seek time for a scheduler to save. udev's rules may have chosen one, so this comes last.
         device.set("queue/scheduler", "none")?;
+        // Nor is there a reason to throttle writes for the sake of reads. A kernel may be built without that.
+        let _ = device.set("queue/wbt_lat_usec", "0");
         Ok(Some(device))
     }
 }

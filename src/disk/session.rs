@@ -193,13 +193,13 @@ pub(super) fn extend_ranges(ranges: &mut Vec<Range<u64>>, bytes: Range<u64>) {
 }
 
 impl Store for Session<'_> {
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<(), StoreError> {
         self.state().volume.read(offset, buffer);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), StoreError> {
         self.note_change(offset, data.len() as u64);
         if self.state().volume.overwrite(offset, data) {

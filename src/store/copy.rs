@@ -1,10 +1,12 @@
-//! Copying long runs of bytes. `perf/copy.rs` measures these against the C library's `memcpy`.
+//! Copying pages. `perf/copy.rs` measures these against the C library's `memcpy`.
 #![allow(unsafe_code)]
 
-/// Below this the C library's copy is as good.
+/// From this length on the copy is our own.
+pub const PAGE: usize = 4096;
+/// From this length on, a destination is too large to be worth its place in the caches.
 pub const LONG: usize = 64 << 10;
 
-/// Like `ptr::copy_nonoverlapping`. With `STREAM` the destination goes past the caches, which suits
+/// Like `ptr::copy_nonoverlapping`. With `STREAM` a long destination goes past the caches, which suits
 /// bytes that will not be read soon.
 ///
 /// # Safety
@@ -12,9 +14,14 @@ pub const LONG: usize = 64 << 10;
 #[inline]
 pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= LONG && std::arch::is_x86_feature_detected!("avx2") {
+    if len >= PAGE && std::arch::is_x86_feature_detected!("avx2") {
+        let copier = if STREAM && len >= LONG {
+            copy_avx2::<true>
+        } else {
+            copy_avx2::<false>
+        };
         // SAFETY: the CPU has AVX2, and the caller vouches for the rest.
-        return unsafe { copy_avx2::<STREAM>(from, to, len) };
+        return unsafe { copier(from, to, len) };
     }
     // SAFETY: the caller vouches for it.
     unsafe { std::ptr::copy_nonoverlapping(from, to, len) }
@@ -36,7 +43,9 @@ unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize
     // SAFETY: the head, the strides and the tail together cover `len` bytes once. The strides' stores are
     // aligned by the choice of `head`, and the fence orders streamed ones before whatever follows.
     unsafe {
-        std::ptr::copy_nonoverlapping(from, to, head);
+        if head > 0 {
+            std::ptr::copy_nonoverlapping(from, to, head);
+        }
         let (mut source, mut destination) = (
             from.add(head).cast::<__m256i>(),
             to.add(head).cast::<__m256i>(),
@@ -55,7 +64,9 @@ unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize
         if STREAM {
             _mm_sfence();
         }
-        std::ptr::copy_nonoverlapping(from.add(body_end), to.add(body_end), len - body_end);
+        if len > body_end {
+            std::ptr::copy_nonoverlapping(from.add(body_end), to.add(body_end), len - body_end);
+        }
     }
 }
 

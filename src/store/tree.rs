@@ -134,7 +134,7 @@ impl<'a> Tree<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(self, offset: u64, buffer: &mut [u8]) {
         if offset as usize % PAGE + buffer.len() > PAGE {
             return self.read_runs(offset, buffer);
@@ -154,7 +154,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Writes in place if the whole range is the tree's own, and otherwise not at all.
-    #[inline]
+    #[inline(always)]
     pub fn overwrite(self, offset: u64, data: &[u8]) -> bool {
         if offset as usize % PAGE + data.len() > PAGE {
             return self.overwrite_runs(offset, data);

@@ -123,13 +123,13 @@ impl Volume {
         own.min(budget.limit_bytes().saturating_sub(budget.used_bytes()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: u64, buffer: &mut [u8]) {
         self.tree(self.current).read(offset, buffer);
     }
 
     /// Writes if that needs no new page; otherwise changes nothing and returns false.
-    #[inline]
+    #[inline(always)]
     pub fn overwrite(&self, offset: u64, data: &[u8]) -> bool {
         self.tree(self.current).overwrite(offset, data)
     }

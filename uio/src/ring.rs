@@ -287,7 +287,7 @@ impl Ring {
 
     /// Completes any outstanding command. The kernel sees it at the next doorbell. `sense` counts
     /// only with [`Status::CheckCondition`].
-    #[inline]
+    #[inline(always)]
     pub fn complete(
         &mut self,
         command: &Command,

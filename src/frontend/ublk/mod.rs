@@ -33,8 +33,6 @@ const SETTINGS: [(&str, &str); 2] = [
     // Looking for requests to merge costs more than serving them apart.
     ("queue/nomerges", "2"),
 ];
-/// Throttling writes for the sake of reads has no use here. A kernel may be built without it.
-const WRITEBACK_THROTTLING: &str = "queue/wbt_lat_usec";
 
 fn mark_of(disk: &Disk) -> u64 {
     MARK_SIGNATURE
@@ -109,7 +107,7 @@ impl Device {
                 .iter()
                 .try_for_each(|(file, value)| device.block_device().set(file, value))
         });
-        let _ = device.block_device().set(WRITEBACK_THROTTLING, "0");
+
         tuned
             .inspect_err(|_| drop(device.remove()))
             .map(|()| device)
