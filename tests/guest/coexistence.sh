@@ -47,7 +47,7 @@ test_tcmu_mem_first_and_either_restarts() {
   start_runner
   create_with_both 1
   restart_each KILL
-  create_with_both 2
+  ((!LONG)) || create_with_both 2
 }
 
 # marks: timeout=300
