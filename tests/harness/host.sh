@@ -80,6 +80,7 @@ package_of() { # MANAGER TOOL
     apt-get:dbus-send) echo dbus ;;
     *:mke2fs | *:mkfs.ext4) echo e2fsprogs ;;
     *:mkfs.xfs) echo xfsprogs ;;
+    *:dpkg-deb) echo dpkg ;;
     *:flock) echo util-linux ;;
     *:modprobe) echo kmod ;;
     *) echo "$2" ;;
