@@ -69,9 +69,11 @@ impl BlockDevice {
         self.named_in("holders")
     }
 
-    /// The devices that it is built on.
+    /// The devices that it is built on, without those that have been unplugged.
     pub fn members(&self) -> Vec<BlockDevice> {
-        self.named_in("slaves")
+        let mut members = self.named_in("slaves");
+        members.retain(|member| self.sysfs().join("slaves").join(&member.0).exists());
+        members
     }
 
     /// Itself, its partitions and all that is built on them, each before what it is built on.

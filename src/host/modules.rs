@@ -29,9 +29,9 @@ fn is_loaded(module: &str) -> bool {
         && super::read_attribute(folder.join("initstate")).is_none_or(|state| state == "live")
 }
 
-fn modprobe(arguments: &[&str]) -> bool {
+fn modprobe(module: &str) -> bool {
     system_tool("modprobe")
-        .args(arguments)
+        .arg(module)
         .status()
         .is_ok_and(|status| status.success())
 }
@@ -39,12 +39,27 @@ fn modprobe(arguments: &[&str]) -> bool {
 /// `feature` is what users know the module as.
 pub fn load_module(module: &str, feature: &str) -> Result<()> {
     ensure!(
-        is_loaded(module) || modprobe(&[module]),
+        is_loaded(module) || modprobe(module),
         "this kernel has no {feature}: the module {module} cannot be loaded; install the kernel's extra modules or boot a kernel that has it"
     );
     Ok(())
 }
 
 pub fn can_load(module: &str) -> bool {
-    is_loaded(module) || modprobe(&["--dry-run", module])
+    // Hardened machines forbid a module with the rule `install NAME /bin/false`, which a dry run passes.
+    let forbids = |step: &str| {
+        step.starts_with("install ")
+            && ["false", "true"]
+                .iter()
+                .any(|program| step.trim_end().ends_with(program))
+    };
+    is_loaded(module)
+        || system_tool("modprobe")
+            .args(["--show-depends", module])
+            .stdout(Stdio::piped())
+            .output()
+            .is_ok_and(|steps| {
+                steps.status.success()
+                    && !String::from_utf8_lossy(&steps.stdout).lines().any(forbids)
+            })
 }
