@@ -1,0 +1,16 @@
+# shellcheck shell=bash
+# `cargo install --git` of the last commit, run with no checkout present.
+
+prepare_on_host() {
+  # With the flags and the folder of tests/harness/build, it runs in the guest and reuses the dependencies.
+  RUSTFLAGS="${RUSTFLAGS:-} -C target-feature=+crt-static" cargo install --locked --git "file://$PROJECT" tcmu-mem \
+    --root "$PREPARED" --profile "$PROFILE" --target x86_64-unknown-linux-gnu --target-dir "$PROJECT/target"
+}
+
+# marks: long 6.12
+test_the_installed_program_runs_a_disk() {
+  # shellcheck disable=SC2016 # the inner shells expand these
+  assert_eq "$(unshare --mount sh -ec 'mount -t tmpfs none /project; mount -t tmpfs none /usr/local/bin
+    "$PREPARED/bin/tcmu-mem" run --size 8M -- sh -c "blockdev --getsize64 \$DISK"')" $((8 << 20))
+  assert_nothing_left
+}
