@@ -43,7 +43,7 @@ test_package_installs_restarts_and_reinstalls_under_load() {
   dpkg --install "$PREPARED/package.deb"
   is_replaced "$pid"
   finish_load
-  assert_lacks "$(dmesg)" 'I/O error'
+  assert_lacks "$(dmesg)" "error, dev ${disk#/dev/},"
 
   tcmu-mem delete d
   dpkg --purge tcmu-mem
