@@ -67,11 +67,17 @@ impl Unit {
     ) -> Result<(), Sense> {
         let span = self.transfer_span(access)?;
         require(data, span.len)?;
-        for_each_piece(data, span.len, |at, piece| {
-            if at == 0 && (piece.len() as u64) < span.len {
-                store.reserve(span.offset, span.len)?;
-            }
-            Ok(store.write(span.offset + at, piece)?)
+        if span.len == 0 {
+            return Ok(());
+        }
+        let first = data.next(span.len as usize);
+        let done = first.len() as u64;
+        if done < span.len {
+            store.reserve(span.offset, span.len)?;
+        }
+        store.write(span.offset, first)?;
+        for_each_piece(data, span.len - done, |at, piece| {
+            Ok(store.write(span.offset + done + at, piece)?)
         })?;
         self.settle(span, access.fua, store)
     }

@@ -15,16 +15,44 @@ pub const LONG: usize = 64 << 10;
 pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= PAGE && std::arch::is_x86_feature_detected!("avx2") {
-        let copier = if STREAM && len >= LONG {
-            copy_avx2::<true>
-        } else {
-            copy_avx2::<false>
-        };
         // SAFETY: the CPU has AVX2, and the caller vouches for the rest.
-        return unsafe { copier(from, to, len) };
+        return unsafe {
+            match len {
+                PAGE => copy_page_avx2(from, to),
+                LONG.. => copy_avx2::<STREAM>(from, to, len),
+                _ => copy_avx2::<false>(from, to, len),
+            }
+        };
     }
     // SAFETY: the caller vouches for it.
     unsafe { std::ptr::copy_nonoverlapping(from, to, len) }
+}
+
+/// The commonest length, with no loop and no ends to deal with.
+///
+/// # Safety
+/// As for `copy` of `PAGE` bytes, on a CPU with AVX2.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline(never)]
+unsafe fn copy_page_avx2(from: *const u8, to: *mut u8) {
+    // SAFETY: it reads and writes exactly the 4096 bytes that the caller vouches for. The compiler would
+    // turn the same in Rust back into a call of `memcpy`.
+    unsafe {
+        std::arch::asm!(
+            ".set .Lcopied, 0",
+            ".rept 128",
+            "vmovdqu ymm0, [{from} + .Lcopied]",
+            "vmovdqu [{to} + .Lcopied], ymm0",
+            ".set .Lcopied, .Lcopied + 32",
+            ".endr",
+            "vzeroupper",
+            from = in(reg) from,
+            to = in(reg) to,
+            clobber_abi("C"),
+            options(nostack, preserves_flags),
+        );
+    }
 }
 
 /// # Safety
@@ -72,14 +100,22 @@ unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize
 
 #[cfg(test)]
 mod tests {
-    use super::{LONG, copy};
+    use super::{LONG, PAGE, copy};
 
     #[test]
     fn every_alignment_and_length_is_copied_exactly() {
         let source: Vec<u8> = (0..2 * LONG).map(|index| (index % 251) as u8 + 1).collect();
-        for (start, extra) in [(0, 0), (1, 0), (31, 1), (32, 1023), (63, 1055)] {
+        for (start, len) in [
+            (0, PAGE),
+            (5, PAGE),
+            (9, PAGE + 1),
+            (0, LONG),
+            (31, LONG + 1),
+            (32, LONG + 1023),
+            (63, LONG + 1055),
+        ] {
             for copier in [copy::<false>, copy::<true>] {
-                let (mut copied, len) = (vec![0; 2 * LONG], LONG + extra);
+                let mut copied = vec![0; 2 * LONG];
                 // SAFETY: both vectors have room for `len` bytes from where the pointers are.
                 unsafe { copier(source[3..].as_ptr(), copied[start..].as_mut_ptr(), len) };
                 assert!(

@@ -80,7 +80,7 @@ pub struct Tree<'a> {
 
 impl<'a> Tree<'a> {
     /// The leaf above a byte, if every node on the way there passes a test.
-    #[inline]
+    #[inline(always)]
     fn leaf(self, offset: u64, passes: impl Fn(Page) -> bool) -> Option<&'a Node> {
         let mut page = self.root;
         for level in (1..ROOT_LEVEL).rev() {
@@ -93,7 +93,7 @@ impl<'a> Tree<'a> {
         passes(page).then(|| self.map.node(page))
     }
 
-    #[inline]
+    #[inline(always)]
     fn data_page(self, offset: u64, passes: impl Fn(Page) -> bool + Copy) -> Option<Page> {
         let page = self.leaf(offset, passes)?[(offset / PAGE_SIZE) as usize % FANOUT].load(Acquire);
         passes(page).then_some(page)
@@ -180,7 +180,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Has the kernel copy between the tree and a file. None for a write to a range that is not the tree's own.
-    #[inline]
+    #[inline(always)]
     pub fn exchange(self, direction: Direction, offset: u64, window: &mut Window) -> Option<bool> {
         let (len, writes) = (window.len, direction == Direction::FromFile);
         if offset as usize % PAGE + len <= PAGE

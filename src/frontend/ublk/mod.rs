@@ -26,12 +26,14 @@ use crate::host::{BlockDevice, Errand, entries, file_name};
 /// The top of a mark tells our devices from other servers'. The rest is from the disk's id.
 const MARK_SIGNATURE: u64 = 0x7C3E << 48;
 const MARK_ID_DIGITS: usize = 12;
-const SETTINGS: [(&str, &str); 2] = [
+const SETTINGS: [(&str, &str); 3] = [
     // When a killed daemon held every tag of a queue, the kernel notices only at a request's timeout.
     // For a live daemon a timeout has no effect.
     ("queue/io_timeout", "1000"),
     // Looking for requests to merge costs more than serving them apart.
     ("queue/nomerges", "2"),
+    // This way is chosen for speed, and `stats` counts the same.
+    ("queue/iostats", "0"),
 ];
 
 fn mark_of(disk: &Disk) -> u64 {
