@@ -30,11 +30,6 @@ fn gibibytes_a_second(copier: Copier, store: &mut [u8], buffer: &mut [u8], write
 }
 
 fn main() -> std::io::Result<()> {
-    let copiers: [Copier; 3] = [
-        std::ptr::copy_nonoverlapping,
-        copy::copy::<false>,
-        copy::copy::<true>,
-    ];
     let (mut store, mut buffer) = (
         memmap2::MmapMut::map_anon(STORE)?,
         memmap2::MmapMut::map_anon(1 << 20)?,
@@ -42,31 +37,31 @@ fn main() -> std::io::Result<()> {
     store.fill(1);
     buffer.fill(2);
     println!(
-        "GiB/s, median of {ROUNDS} interleaved rounds\n{:12} {:>8} {:>14} {:>14}",
-        "", "memcpy", "vectors", "streamed"
+        "GiB/s, median of {ROUNDS} interleaved rounds\n{:12} {:>6} {:>6}",
+        "", "memcpy", "ours"
     );
-    for (writes, len) in [false, true]
-        .into_iter()
-        .flat_map(|writes| [copy::PAGE, copy::LONG, 1 << 20].map(|len| (writes, len)))
-    {
-        let rounds: Vec<_> = (0..ROUNDS)
-            .map(|_| {
-                copiers.map(|copier| {
-                    gibibytes_a_second(copier, &mut store, &mut buffer[..len], writes)
-                })
-            })
-            .collect();
-        let [library, vectors, streamed] = [0, 1, 2].map(|copier| {
-            let mut speeds: Vec<_> = rounds.iter().map(|round| round[copier]).collect();
-            speeds.sort_by(f64::total_cmp);
-            speeds[ROUNDS / 2]
-        });
-        let job = format!("{} {}K", if writes { "write" } else { "read" }, len >> 10);
-        println!(
-            "{job:12} {library:8.1} {vectors:6.1} ({:.2}x) {streamed:6.1} ({:.2}x)",
-            vectors / library,
-            streamed / library
-        );
+    for (verb, ours) in [
+        ("read", copy::copy::<false> as Copier),
+        ("write", copy::copy::<true>),
+    ] {
+        for len in [copy::PAGE, copy::LONG, 1 << 20] {
+            let mut time = |copier| {
+                gibibytes_a_second(copier, &mut store, &mut buffer[..len], verb == "write")
+            };
+            let rounds: Vec<_> = (0..ROUNDS)
+                .map(|_| [time(std::ptr::copy_nonoverlapping), time(ours)])
+                .collect();
+            let [library, ours] = [0, 1].map(|copier| {
+                let mut speeds: Vec<_> = rounds.iter().map(|round| round[copier]).collect();
+                speeds.sort_by(f64::total_cmp);
+                speeds[ROUNDS / 2]
+            });
+            println!(
+                "{verb:5} {:5}K {library:6.1} {ours:6.1} ({:.2}x)",
+                len >> 10,
+                ours / library
+            );
+        }
     }
     Ok(())
 }

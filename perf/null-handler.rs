@@ -39,7 +39,14 @@ fn serve(backstore: &Backstore) -> Result<(), uio::Error> {
     });
     let mut priority = Priority::default();
     let (mut device, mut polling) = (Device::open(backstore)?, Polling::new(POLL));
-    while polling.poll(|| device.ring.has_work()) || device.wait(None)? != Wake::Removed {
+    loop {
+        if !polling.poll(|| device.ring.has_work()) {
+            while !device.ring.has_work() {
+                if device.wait(None)? == Wake::Removed {
+                    return Ok(());
+                }
+            }
+        }
         let served = device.serve_batch(BATCH, |cdb, mut buffer, sense| {
             // READ and WRITE of every length skip even the parser.
             if cdb[0] & 0x1D == 0x08 {
@@ -63,7 +70,6 @@ fn serve(backstore: &Backstore) -> Result<(), uio::Error> {
         })?;
         priority.follow(served);
     }
-    Ok(())
 }
 
 fn main() -> Result<(), uio::Error> {

@@ -76,10 +76,12 @@ SUBJECTS = [
     Subject("scsi_debug", "scsi_debug with delay=0", disks.scsi_debug),
     Subject("ublk", "tcmu-mem through ublk", disks.ours("--via", "ublk"), Daemon()),
     Subject("libublk", "libublk's ramdisk example", disks.libublk),
+    Subject("libublk-tuned", "libublk with our device settings", disks.tuned(disks.libublk, nomerges="2", iostats="0")),
     Subject("nbd-1", "tcmu-mem through NBD, 1 socket", disks.ours("--via", "nbd", "--sockets", "1"), Daemon()),
     Subject("nbd-2", "tcmu-mem through NBD, 2 sockets", disks.ours("--via", "nbd", "--sockets", "2"), Daemon()),
     Subject("nbd-4", "tcmu-mem through NBD, 4 sockets", disks.ours("--via", "nbd", "--sockets", "4"), Daemon()),
     Subject("nbdkit", "nbdkit's memory plugin, 4 sockets", disks.nbdkit(4)),
+    Subject("nbdkit-tuned", "nbdkit with our device settings", disks.tuned(disks.nbdkit(4), max_sectors_kb="1024")),
     Subject("unbatched", "tcmu-mem with a doorbell a command", disks.ours(), Daemon(flags=("--batch", "1"))),
     Subject("unpolled", "tcmu-mem without polling", disks.ours(), Daemon(flags=("--poll", "0"))),
     Subject("deadline", "tcmu-mem under mq-deadline", disks.ours(), Daemon(), scheduler="mq-deadline"),
@@ -94,7 +96,7 @@ MAIN_JOBS = ("deep", "qd1", "1M")
 COMPARISONS = {
     "peers": Comparison(
         (OURS, "runner", "null", "runner-tuned", "ramdisk", "fileio", "loop", "scsi_debug")
-        + ("ublk", "libublk", "nbd-1:deep", "nbd-2:deep", "nbd-4", "nbdkit"),
+        + ("ublk", "libublk", "libublk-tuned:deep", "nbd-1:deep", "nbd-2:deep", "nbd-4", "nbdkit", "nbdkit-tuned:1M"),
         MAIN_JOBS,
     ),
     "workloads": Comparison(

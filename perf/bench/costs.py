@@ -90,10 +90,15 @@ def longest_read(device: Path, enough: threading.Event) -> float:
 
 
 def restart(rig: Rig, plan: Plan) -> Iterator[Cost]:
+    for way in "loop", "nbd", "ublk":
+        yield from restart_via(rig, plan, way)
+
+
+def restart_via(rig: Rig, plan: Plan, way: str) -> Iterator[Cost]:
     rig.use_daemon(Daemon())
     pauses = []
     with ExitStack() as undo, ThreadPoolExecutor() as threads:
-        device = rig.private_node(rig.create(undo, 128 * MIB).device)
+        device = rig.private_node(rig.create(undo, 128 * MIB, "--via", way).device)
         fio.fill([device])
         for _ in range(plan.rounds or 5):
             enough = threading.Event()
@@ -107,7 +112,7 @@ def restart(rig: Rig, plan: Plan) -> Iterator[Cost]:
             finally:
                 enough.set()
             pauses.append(pause.result())
-    yield cost(plan, "longest read across kill -9 and restart, 128 MiB held", time_unit(plan), pauses)
+    yield cost(plan, f"longest read across kill -9 and restart, --via {way}", time_unit(plan), pauses)
 
 
 def targetcli(rig: Rig, *commands: str) -> None:

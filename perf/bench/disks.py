@@ -27,6 +27,18 @@ def ours(*flags: str, after: str = "") -> Maker:
     return make
 
 
+def tuned(maker: Maker, **settings: str) -> Maker:
+    """A peer with the block-layer settings that `tcmu-mem create` gives the same kind of device."""
+
+    def make(rig: Rig, undo: ExitStack, size: int) -> Disk:
+        disk = maker(rig, undo, size)
+        for name, value in {"wbt_lat_usec": "0", **settings}.items():
+            Path("/sys/block", disk.device.name, "queue", name).write_text(value)
+        return disk
+
+    return make
+
+
 def eighth_clone(rig: Rig, undo: ExitStack, size: int) -> Disk:
     """Each generation rewrites scattered blocks, so the last one's data comes from all of them."""
     disk = rig.create(undo, size)

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use uio::Backstore;
 
-use super::Daemon;
 use super::supervisor::Supervisor;
+use super::{Daemon, spawn};
 use crate::control::Way;
 use crate::disk::Disk;
 use crate::frontend::{self, Path, nbd, ublk};
@@ -35,6 +35,15 @@ fn listen(disk: &Arc<Disk>, address: &nbd::Address) -> Result<nbd::Listener> {
     recorded
         .inspect_err(|_| drop(listener.remove()))
         .map(|()| listener)
+}
+
+/// A ublk device whose server was killed while it started can hold its removal up for good.
+fn remove_in_background(device: Box<dyn frontend::Abandoned>) {
+    let _ = spawn("removal", move || {
+        device
+            .remove()
+            .unwrap_or_else(|error| log::error!("{error:#}"))
+    });
 }
 
 impl Supervisor {
@@ -111,26 +120,32 @@ impl Supervisor {
             .filter(|(name, _)| only.is_none_or(|only| only == *name))
         {
             let disk = entry.disk.clone();
-            let resumed = devices
-                .extract_if(.., |device| device.leads_to(&disk))
-                .map(|device| device.resume(&disk).inspect_err(|_| drop(device.remove())));
-            let addresses = disk.state().record.nbd_listeners.clone();
-            let listeners = addresses.iter().map(|address| {
-                nbd::Listener::start(&disk, address).map(|listener| Box::new(listener) as _)
-            });
-            for path in resumed.chain(listeners) {
-                match path {
+            let lost = |error: anyhow::Error| log::error!("{name}: a path is lost: {error:#}");
+            for device in devices.extract_if(.., |device| device.leads_to(&disk)) {
+                match device.resume(&disk) {
                     Ok(path) => entry.direct.push(path),
-                    Err(error) => log::error!("{name}: a path is lost: {error:#}"),
+                    Err(error) => {
+                        lost(error);
+                        remove_in_background(device);
+                    }
+                }
+            }
+            let addresses = disk.state().record.nbd_listeners.clone();
+            for address in addresses {
+                match nbd::Listener::start(&disk, &address) {
+                    Ok(listener) => entry.direct.push(Box::new(listener)),
+                    Err(error) => {
+                        lost(error);
+                        // Nobody could detach it, and a later restart would open its port unannounced.
+                        nbd::Listener::forget(&disk, &address).unwrap_or_else(lost);
+                    }
                 }
             }
             entry.follow_faults();
         }
-        for device in devices.iter().filter(|_| only.is_none()) {
-            match device.remove() {
-                Ok(()) => log::warn!("removed a ublk or NBD device whose disk is gone"),
-                Err(error) => log::error!("{error:#}"),
-            }
+        for device in devices.into_iter().filter(|_| only.is_none()) {
+            log::warn!("removing a ublk or NBD device whose disk is gone");
+            remove_in_background(device);
         }
     }
 
@@ -226,10 +241,9 @@ impl Plugged {
             );
         }
         device.make_node()?;
-        // Memory has no seek time for a scheduler to save. udev's rules may have chosen one, so this comes last.
-        device.set("queue/scheduler", "none")?;
-        // Nor is there a reason to throttle writes for the sake of reads. A kernel may be built without that.
-        let _ = device.set("queue/wbt_lat_usec", "0");
+        // Memory has no seek time for a scheduler to save, nor a reason to throttle writes for the sake of
+        // reads. udev's rules may have chosen otherwise, so this comes last.
+        device.tune(&[("scheduler", "none"), ("wbt_lat_usec", "0")])?;
         Ok(Some(device))
     }
 }
@@ -306,11 +320,7 @@ impl Daemon {
         let devices = entry.scsi_devices(&Export::all());
         drop(supervisor);
         for device in devices {
-            Errand::Write {
-                file: device.sysfs().join("device/rescan"),
-                value: "1".to_owned(),
-            }
-            .run()?;
+            Errand::Write(vec![(device.sysfs().join("device/rescan"), "1".to_owned())]).run()?;
             ensure!(
                 device.size() >= Some(size),
                 "the disk has grown, but {} does not show it; see dmesg, and run resize again",

@@ -1,6 +1,7 @@
 //! From a client's request to the code that serves it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{getsockopt, sockopt};
@@ -10,7 +11,7 @@ use super::Daemon;
 use crate::config::parse_name;
 use crate::control::{Connection, Hangup, Request, Status};
 use crate::disk::Disk;
-use crate::fault::Rule;
+use crate::fault::{COUNTERS, Rule};
 use crate::frontend::tcmu::timeout_of;
 use crate::host::Process;
 
@@ -84,10 +85,21 @@ impl Daemon {
                 .disk
                 .change(|state| state.record.timeout_seconds = timeout.as_secs() as u32);
         }
+        // The paths hear first: changing a device's timeout waits for whatever the rule would hold by then.
+        let mut future = entry.disk.state().record.clone();
+        if future
+            .faults
+            .add(rule.clone(), &[const { AtomicU64::new(0) }; COUNTERS])
+            .is_ok()
+        {
+            entry
+                .direct_paths()
+                .for_each(|path| path.follow_faults(&future));
+        }
         entry
             .disk
             .add_fault(rule)
-            .inspect(|_| entry.follow_faults())
+            .inspect_err(|_| entry.follow_faults())
     }
 
     fn clear_faults(&self, name: &str, id: Option<u64>) -> Result<()> {

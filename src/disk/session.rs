@@ -28,9 +28,19 @@ pub struct Session<'a> {
 impl Disk {
     #[inline]
     pub fn enter(&self) -> Session<'_> {
+        self.enter_noting_wait(|| ())
+    }
+
+    /// Calls `before_waiting` if someone has the gate alone.
+    #[inline]
+    pub fn enter_noting_wait(&self, before_waiting: impl FnOnce()) -> Session<'_> {
+        let state = self.gate.try_read().unwrap_or_else(|_| {
+            before_waiting();
+            self.state()
+        });
         Session {
             disk: self,
-            guard: Guard::Shared(self.state()),
+            guard: Guard::Shared(state),
             tally: Tally::default(),
             transaction: None,
         }

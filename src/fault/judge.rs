@@ -18,6 +18,7 @@ use super::rule::{Blocks, Effect, On, Rule};
 const MAX_RULES: usize = 100;
 /// The counter of writes and flushes since a power cut was armed. Each rule has two after it.
 const ARMED_COUNTER: usize = 0;
+pub const COUNTERS: usize = 1 + 2 * MAX_RULES;
 const INTERNAL_TARGET_FAILURE: [u8; 3] = [0x04, 0x44, 0x00];
 
 #[derive(Debug, Clone, Copy, PartialEq)]

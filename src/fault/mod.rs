@@ -7,7 +7,7 @@ mod rule;
 mod tests;
 
 pub use held::{Fate, Held, longest_hold};
-pub use judge::{Cut, Distortion, Faults, Hold, Keep, RuleReport, Verdict};
+pub use judge::{COUNTERS, Cut, Distortion, Faults, Hold, Keep, RuleReport, Verdict};
 pub use rule::{Rule, RuleArgs};
 
 /// SplitMix64's output at a position: any one draw can be made without the draws before it, so a

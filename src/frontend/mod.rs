@@ -61,7 +61,7 @@ pub trait Path: Send {
 }
 
 /// A device of ours that the kernel has kept from an earlier daemon.
-pub trait Abandoned {
+pub trait Abandoned: Send {
     fn leads_to(&self, disk: &Disk) -> bool;
 
     fn resume(&self, disk: &Arc<Disk>) -> Result<Box<dyn Path>>;

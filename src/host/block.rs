@@ -29,6 +29,26 @@ impl BlockDevice {
         write_attribute(self.sysfs().join(file), value)
     }
 
+    /// Changes those files of its `queue` folder that this kernel has and that differ. Each change waits
+    /// for the I/O in flight.
+    pub fn tune(&self, settings: &[(&str, &str)]) -> Result<()> {
+        let has = |now: &str, value: &str| now == value || now.contains(&format!("[{value}]"));
+        let differs = |(file, value): &&(&str, &str)| {
+            self.attribute(&format!("queue/{file}"))
+                .is_some_and(|now| !has(&now, value))
+        };
+        let writes: Vec<_> = settings
+            .iter()
+            .filter(differs)
+            .map(|(file, value)| (self.sysfs().join("queue").join(file), value.to_string()))
+            .collect();
+        if writes.is_empty() {
+            Ok(())
+        } else {
+            Errand::Write(writes).run()
+        }
+    }
+
     /// Major and minor.
     pub fn number(&self) -> Option<u64> {
         let text = self.attribute("dev")?;

@@ -28,10 +28,7 @@ pub enum Errand {
         link: PathBuf,
     },
     Unlink(PathBuf),
-    Write {
-        file: PathBuf,
-        value: String,
-    },
+    Write(Vec<(PathBuf, String)>),
     DropPageCaches(Vec<PathBuf>),
     RereadPartitions(PathBuf),
     /// As bytes, since a mount point need not be UTF-8.
@@ -68,6 +65,10 @@ impl Errand {
             .args([ERRAND_ARGUMENT, &serde_json::to_string(self)?])
             .stdin(Stdio::null())
             .stdout(Stdio::null());
+        if matches!(self, Errand::StartUblk { .. }) {
+            // The kernel does not check that a device's queues are alive before it reads from them.
+            sys::tie_to_this_thread(&mut command);
+        }
         let output = command
             .stderr(Stdio::piped())
             .output()
@@ -91,7 +92,9 @@ impl Errand {
                 .with_context(|| format!("cannot make {}", link.display())),
             Errand::Unlink(link) => std::fs::remove_file(&link)
                 .with_context(|| format!("cannot remove {}", link.display())),
-            Errand::Write { file, value } => write_attribute(file, &value),
+            Errand::Write(writes) => writes
+                .iter()
+                .try_for_each(|(file, value)| write_attribute(file, value)),
             Errand::DropPageCaches(devices) => devices.iter().try_for_each(|path| {
                 let dropped = open_device(path).and_then(|device| {
                     sys::drop_page_cache(&device)

@@ -37,10 +37,10 @@ pub fn release(devices: &[BlockDevice]) {
         } else if device.attribute("md/array_state").is_some() {
             report(
                 &device.path(),
-                Errand::Write {
-                    file: device.sysfs().join("md/array_state"),
-                    value: "clear".to_owned(),
-                }
+                Errand::Write(vec![(
+                    device.sysfs().join("md/array_state"),
+                    "clear".to_owned(),
+                )])
                 .run(),
             );
         } else if device.attribute("loop/backing_file").is_some() {

@@ -1,7 +1,7 @@
 //! Copying pages. `perf/copy.rs` measures these against the C library's `memcpy`.
 #![allow(unsafe_code)]
 
-/// From this length on the copy is our own.
+/// From this length on the copy is our own, unless the CPU has fast string moves: `memcpy` is then as good.
 pub const PAGE: usize = 4096;
 /// From this length on, a destination is too large to be worth its place in the caches.
 pub const LONG: usize = 64 << 10;
@@ -14,7 +14,10 @@ pub const LONG: usize = 64 << 10;
 #[inline]
 pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= PAGE && std::arch::is_x86_feature_detected!("avx2") {
+    if len >= PAGE
+        && is_x86_feature_detected!("avx2")
+        && (STREAM && len >= LONG || !is_x86_feature_detected!("ermsb"))
+    {
         // SAFETY: the CPU has AVX2, and the caller vouches for the rest.
         return unsafe {
             match len {

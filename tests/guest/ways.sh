@@ -1,10 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # `capture` sets $output
 # One disk through TCMU, ublk and NBD.
 
-zeros_sum() { head -c "$1M" /dev/zero | cksum; } # MEBIBYTES
-
-disk_field() { tcmu-mem list --json | jq -r --arg name "$1" ".[] | select(.name == \$name) | .$2"; } # NAME FIELD
-
 read_block() { dd if="$1" bs=4k skip="$2" count=1 iflag=direct status=none; }                # DEVICE INDEX
 write_block() { dd of="$1" bs=4k seek="$2" count=1 oflag="direct${3:+,$3}" status=none; } # DEVICE INDEX [FLAG]
 
@@ -68,7 +64,7 @@ test_kills_under_load_are_only_a_pause() {
     jobs+=($!)
   done
   for ((round = 0; round < $(rounds 3 10); round++)); do
-    wait_until 60 both_ways_are_busy
+    wait_until 60 every_disk_is_busy
     sleep "0.$((RANDOM % 10))"
     kill_daemon
     start_daemon
@@ -85,7 +81,7 @@ test_kills_under_load_are_only_a_pause() {
   [[ ! -e $ublk ]] || fail "$ublk is still there"
 }
 
-both_ways_are_busy() { tcmu-mem stats --json | jq -e 'all(.commands > 100)' >/dev/null; }
+every_disk_is_busy() { tcmu-mem stats --json | jq -e 'all(.commands > 100)' >/dev/null; }
 
 # marks: 6.12
 test_faults_and_power_cuts_reach_every_way() {
@@ -127,6 +123,20 @@ test_faults_and_power_cuts_reach_every_way() {
   done
   assert_fails dd if=/dev/urandom of="$ublk" bs=1M count=2 oflag=direct
   assert_contains "$output" 'No space left'
+}
+
+# marks: main
+test_a_hang_can_be_added_to_a_busy_nbd_device_and_cleared() {
+  local nbd load
+  nbd=$(tcmu-mem create d --size 16M --via nbd)
+  fio_verify "$nbd" 8M --time_based --runtime=6 --verify_backlog=64 >/dev/null &
+  load=$!
+  wait_until 60 every_disk_is_busy
+  tcmu-mem fault add d hang
+  wait_until 20 last_rule_has_hit
+  tcmu-mem fault add d hang --on flush
+  tcmu-mem fault clear d
+  wait "$load"
 }
 
 last_rule_has_hit() { tcmu-mem fault list d --json | jq -e '.[-1].hits > 0' >/dev/null; }

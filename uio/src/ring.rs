@@ -87,6 +87,7 @@ pub struct Ring {
     size: usize,
     /// The kernel's head when last read.
     head: usize,
+    head_reads: u64,
     /// The next entry to read. It runs ahead of the tail while commands are outstanding.
     cursor: usize,
     tail: usize,
@@ -123,6 +124,7 @@ impl Ring {
             start,
             size,
             head: tail,
+            head_reads: 0,
             cursor: tail,
             tail,
             outstanding: 0,
@@ -143,6 +145,13 @@ impl Ring {
     #[inline]
     pub fn has_work(&self) -> bool {
         self.cursor != self.kernel_head()
+    }
+
+    /// Grows whenever the reader has caught up with all that it knew of, and has found more. Entries that
+    /// it then finds were sent since it last grew, which bounds their age in a backlog.
+    #[inline]
+    pub fn head_reads(&self) -> u64 {
+        self.head_reads
     }
 
     /// The operation and length of the entry at `position`.
@@ -196,7 +205,7 @@ impl Ring {
                 if head >= self.size {
                     return Err(Corruption("the head lies outside the ring"));
                 }
-                self.head = head;
+                (self.head, self.head_reads) = (head, self.head_reads + 1);
             }
             let (operation, len) = self.header_at(self.cursor)?;
             if operation == header::OP_COMMAND {

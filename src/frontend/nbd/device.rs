@@ -32,7 +32,7 @@ fn mark_of(disk: &Disk) -> String {
 }
 
 fn set_timeout(index: u32, timeout: Duration) -> Result<()> {
-    block_device(index).set("queue/io_timeout", &timeout.as_millis().to_string())
+    block_device(index).tune(&[("io_timeout", &timeout.as_millis().to_string())])
 }
 
 /// Ours, and the kernel's.
@@ -96,11 +96,7 @@ impl Device {
             .inspect_err(|_| drop(netlink::disconnect(index)))?;
         device.follow_faults(&record);
         // The default cuts large transfers into pieces of 128 KiB.
-        let _ = Errand::Write {
-            file: block_device(index).sysfs().join("queue/max_sectors_kb"),
-            value: "1024".to_owned(),
-        }
-        .run();
+        let _ = block_device(index).tune(&[("max_sectors_kb", "1024")]);
         Ok(device)
     }
 
@@ -201,8 +197,8 @@ impl Path for Device {
         self.sockets.iter().for_each(|(alarm, _)| alarm.stop());
         // Its number may be another server's by now.
         if block_device(self.index).attribute("backend").as_ref() == Some(&self.mark) {
-            let _ = set_timeout(self.index, KERNEL_DEFAULT_TIMEOUT);
             netlink::disconnect(self.index)?;
+            let _ = set_timeout(self.index, KERNEL_DEFAULT_TIMEOUT);
         }
         self.sockets
             .drain(..)

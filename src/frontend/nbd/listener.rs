@@ -149,6 +149,14 @@ pub struct Listener {
 }
 
 impl Listener {
+    /// Keeps the next daemon from listening there.
+    pub fn forget(disk: &Disk, address: &Address) -> Result<()> {
+        disk.edit(|record| {
+            record.nbd_listeners.retain(|recorded| recorded != address);
+            Ok(())
+        })
+    }
+
     pub fn start(disk: &Arc<Disk>, address: &Address) -> Result<Listener> {
         let bound = match address {
             Address::Unix(path) => {
@@ -254,11 +262,6 @@ impl Path for Listener {
         {
             let _ = fs::remove_file(path);
         }
-        self.disk.edit(|record| {
-            record
-                .nbd_listeners
-                .retain(|address| *address != self.address);
-            Ok(())
-        })
+        Listener::forget(&self.disk, &self.address)
     }
 }

@@ -141,6 +141,24 @@ fn a_held_write_is_passed_by_a_read_and_lands_when_the_rule_goes() {
     assert_eq!(exchange(&test, &mut transmission, read).0[32..], [7]);
 }
 
+#[test]
+fn a_release_that_fills_a_batch_asks_for_another() {
+    let (test, mut transmission) = (TestDisk::new(SIZE), Transmission::new(Terms::default()));
+    test.disk
+        .add_fault(RuleArgs::parse_rule("hang").unwrap())
+        .unwrap();
+    exchange(
+        &test,
+        &mut transmission,
+        request(0, command::READ, 0, SIZE as u32).repeat(2),
+    );
+    test.disk.clear_faults(None).unwrap();
+    for _ in 0..2 {
+        let (replies, pause) = exchange(&test, &mut transmission, Vec::new());
+        assert_eq!((replies.len(), pause), (16 + SIZE as usize, Pause::Full));
+    }
+}
+
 fn noise() -> impl Strategy<Value = Vec<u8>> {
     prop::collection::vec(
         prop_oneof![4 => Just(0), 1 => 0..20u8, 1 => any::<u8>()],

@@ -8,7 +8,7 @@ use super::wire::{
 use crate::disk::Session;
 use crate::frontend::block::{Engine, Failure, Operation, Request};
 
-/// A batch ends once its replies are this long.
+/// A batch ends once its replies are this long, or after a request that covers more.
 pub const BATCH_BYTES: usize = 1 << 20;
 /// No more requests are taken while fault rules hold this many, or this much data.
 const MOST_HELD: (usize, usize) = (1024, 32 << 20);
@@ -62,6 +62,9 @@ impl Transmission {
         limit: usize,
     ) -> (usize, Pause) {
         self.release_held(session);
+        if self.replies.bytes().len() >= BATCH_BYTES {
+            return (0, Pause::Full);
+        }
         let mut used = 0;
         for _ in 0..limit {
             if self.held.0 >= MOST_HELD.0 || self.held.1 >= MOST_HELD.1 {
@@ -81,7 +84,7 @@ impl Transmission {
             };
             self.run(session, header, payload);
             used += len;
-            if self.replies.bytes().len() >= BATCH_BYTES {
+            if self.replies.bytes().len() >= BATCH_BYTES || header.len as usize > BATCH_BYTES {
                 break;
             }
         }

@@ -131,8 +131,11 @@ fn serve(
     let (mut polling, mut priority) = (Polling::new(pace.poll), Priority::default());
     // The earliest that the commands now in the ring can have been sent, unless they have just woken us.
     let mut backlog_since = Some(Instant::now());
+    // When the ring last read the kernel's head. Commands beyond that head are younger.
+    let mut head_read_at = Instant::now();
     while !stop.load(Relaxed) {
-        let mut session = disk.enter();
+        let mut session = disk
+            .enter_noting_wait(|| backlog_since = backlog_since.or_else(|| Some(Instant::now())));
         let started = Instant::now();
         let sent = backlog_since.unwrap_or(started);
         if backlog_since.is_some() && is_stale(device, started - sent) {
@@ -143,7 +146,10 @@ fn serve(
             );
             queue.forget_held();
             device.reset()?;
+            backlog_since = Some(started);
+            continue;
         }
+        let head_reads = device.ring.head_reads();
         let batch = queue.run_batch(&mut device.ring, &mut session, sent)?;
         session.leave(batch.held_since.unwrap_or(started).elapsed());
         let Batch {
@@ -155,7 +161,15 @@ fn serve(
         if entries > 0 || held_since.is_some() {
             device.ring_doorbell()?;
         }
-        backlog_since = Some(started);
+        let head_was_read = drained || device.ring.head_reads() != head_reads;
+        backlog_since = Some(match (drained, head_was_read, backlog_since) {
+            (true, ..) => started,
+            (false, true, Some(_)) => head_read_at.max(sent),
+            (false, ..) => sent,
+        });
+        if head_was_read {
+            head_read_at = started;
+        }
         if drained && !device.ring.has_work() && !polling.poll(|| device.ring.has_work()) {
             match sleep(device, queue, stop)? {
                 Wake::Ready => backlog_since = None,

@@ -29,11 +29,11 @@ const MARK_ID_DIGITS: usize = 12;
 const SETTINGS: [(&str, &str); 3] = [
     // When a killed daemon held every tag of a queue, the kernel notices only at a request's timeout.
     // For a live daemon a timeout has no effect.
-    ("queue/io_timeout", "1000"),
+    ("io_timeout", "1000"),
     // Looking for requests to merge costs more than serving them apart.
-    ("queue/nomerges", "2"),
+    ("nomerges", "2"),
     // This way is chosen for speed, and `stats` counts the same.
-    ("queue/iostats", "0"),
+    ("iostats", "0"),
 ];
 
 fn mark_of(disk: &Disk) -> u64 {
@@ -47,6 +47,7 @@ fn mark_of(disk: &Disk) -> u64 {
 
 pub struct Device {
     number: u32,
+    mark: u64,
     queues: Vec<(Arc<Alarm>, JoinHandle<()>)>,
 }
 
@@ -86,6 +87,7 @@ impl super::Abandoned for Abandoned {
     fn remove(&self) -> Result<()> {
         Device {
             number: self.0.number,
+            mark: self.0.mark,
             queues: Vec::new(),
         }
         .remove()
@@ -104,12 +106,7 @@ impl Device {
             pid: std::process::id(),
         }
         .run();
-        let tuned = started.and_then(|()| {
-            SETTINGS
-                .iter()
-                .try_for_each(|(file, value)| device.block_device().set(file, value))
-        });
-
+        let tuned = started.and_then(|()| device.block_device().tune(&SETTINGS));
         tuned
             .inspect_err(|_| drop(device.remove()))
             .map(|()| device)
@@ -157,6 +154,7 @@ impl Device {
         starters.iter().try_for_each(|starter| starter.send(()))?;
         Ok(Device {
             number: info.number,
+            mark: info.mark,
             queues,
         })
     }
@@ -187,6 +185,13 @@ impl Path for Device {
     }
 
     fn remove(&mut self) -> Result<()> {
+        // Someone else may have removed it, and its number may be another device's by now.
+        if !Control::open()?
+            .info(self.number)
+            .is_ok_and(|info| info.mark == self.mark)
+        {
+            return Ok(());
+        }
         self.queues.iter().for_each(|(alarm, _)| alarm.stop());
         Errand::StopUblk {
             number: self.number,
