@@ -94,7 +94,7 @@ impl Canvas {
     fn legend(&mut self, bins: &Bins) {
         let kinds = [(2, "reads"), (1, "writes"), (0, "discards")].map(|(kind, name)| {
             (
-                format!("{} {name}", bins.counts[kind]),
+                format!("{name}: {}", bins.counts[kind]),
                 COLOURS[kind],
                 8.0,
                 1.0,
@@ -102,7 +102,7 @@ impl Canvas {
         });
         let failures = (bins.failures > 0).then(|| {
             (
-                format!("{} failed", bins.failures),
+                format!("failed: {}", bins.failures),
                 FAILURE_COLOUR,
                 8.0,
                 1.0,
@@ -159,11 +159,18 @@ impl Canvas {
 
     fn throughput(&mut self, bins: &Bins) {
         let column_seconds = bins.duration.as_secs_f64() / COLUMNS as f64;
-        let busiest = bins
+        let peaks = bins
             .columns
             .iter()
-            .map(|column| column.bytes[1].max(column.bytes[2]))
-            .max()
+            .map(|column| column.bytes[1].max(column.bytes[2]));
+        let mut peaks: Vec<_> = peaks.filter(|&bytes| bytes > 0).collect();
+        peaks.sort_unstable();
+        // One WRITE SAME would flatten all the rest, so the highest few columns may go off the scale.
+        let busiest = peaks
+            .iter()
+            .rev()
+            .nth(peaks.len() / 30)
+            .copied()
             .unwrap_or(0);
         let top = ((busiest as f64 / column_seconds) as u64)
             .clamp(1024, 1 << 62)
@@ -189,7 +196,7 @@ impl Canvas {
             .unwrap_or(0);
         let decades = (worst.max(1000).ilog10() - 1) as i32;
         let labels: Vec<_> = (0..=decades)
-            .map(|decade| human_time(10f64.powi(decade - 1)))
+            .map(|decade| human_time(10f64.powi(decade - 1)).replace(".0", ""))
             .collect();
         self.panel(
             LATENCY,
