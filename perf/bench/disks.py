@@ -27,13 +27,20 @@ def ours(*flags: str, after: str = "") -> Maker:
     return make
 
 
+def tune(device: Path, **settings: str) -> None:
+    queue = Path("/sys/block", device.name, "queue")
+    # The folder appears a moment after the device.
+    wait_for(f"the queue of {device}", (queue / "wbt_lat_usec").exists)
+    for name, value in {"wbt_lat_usec": "0", **settings}.items():
+        (queue / name).write_text(value)
+
+
 def tuned(maker: Maker, **settings: str) -> Maker:
     """A peer with the block-layer settings that `tcmu-mem create` gives the same kind of device."""
 
     def make(rig: Rig, undo: ExitStack, size: int) -> Disk:
         disk = maker(rig, undo, size)
-        for name, value in {"wbt_lat_usec": "0", **settings}.items():
-            Path("/sys/block", disk.device.name, "queue", name).write_text(value)
+        tune(disk.device, **settings)
         return disk
 
     return make
@@ -57,7 +64,7 @@ def user_backstore(rig: Rig, undo: ExitStack, handler: str, control: str) -> Dis
     rig.await_handler(handler, backstore)
     device = lio.attach_loop(undo, backstore)
     if OUR_SETTINGS in control:
-        Path("/sys/block", device.name, "queue/wbt_lat_usec").write_text("0")
+        tune(device)
     return Disk(device, backstore)
 
 
