@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
 # Snapshots, clones and rollback.
 
-# marks: timeout=300
+# marks: long timeout=300
 test_eight_clones_share_their_memory_and_nothing_else() {
   local parent before number clones=()
   start_daemon

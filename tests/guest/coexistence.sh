@@ -50,7 +50,7 @@ test_tcmu_mem_first_and_either_restarts() {
   ((!LONG)) || create_with_both 2
 }
 
-# marks: timeout=300
+# marks: long timeout=300
 test_tcmu_runner_first_and_either_restarts() {
   start_runner
   start_daemon

@@ -9,7 +9,6 @@ flipped_bits() { # FILE FILE
   echo "$bits"
 }
 
-# marks: main
 test_kinds_that_fail() {
   local disk id
   disk=$(unwatched "$(tcmu-mem create d --size 4M --fault 'bad-sector --lba 100-101')")
@@ -143,7 +142,6 @@ test_a_seed_repeats_its_faults_and_a_kill_loses_no_rule() {
   assert_sense 'Info fld=0x65 ' raw_read "$disk" 100 3
 }
 
-# marks: main
 test_a_held_command_holds_no_other_and_never_lands_after_failing() {
   local device disk id writer
   start_daemon

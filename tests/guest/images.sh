@@ -80,6 +80,7 @@ test_a_bad_image_leaves_no_disk() {
   assert_eq "$(ls -A /run/tcmu-mem/store)" ''
 }
 
+# marks: long
 test_a_saved_configuration_reloads_images_and_never_serves_a_clone_as_zeros() {
   local generic holder disk
   start_daemon

@@ -41,7 +41,7 @@ kill_at() { # CALL N ARGUMENT...
 }
 
 # Each of their steps in configfs makes or removes a folder.
-# marks: timeout=240
+# marks: long timeout=240
 test_a_kill_at_each_step_of_create_and_delete() {
   local step stride
   stride=$(rounds 3 1)

@@ -83,7 +83,7 @@ test_mkfs_and_fstrim_give_memory_back() {
   assert_le "$(disk_field d used)" $((formatted + (2 << 20))) 'bytes after fstrim'
 }
 
-# marks: timeout=300
+# marks: long timeout=300
 test_writeback_to_our_disk_frees_a_short_machine() {
   local disk pid
   disk=$(tcmu-mem create d --size 128M) pid=$(daemon_pid)
@@ -117,7 +117,7 @@ on_every_disk() { # IQN QEMU-IO-COMMAND...
   assert_eq "$(grep -c ' 4096/4096 bytes' qemu.log)" $((200 * ($# - 1) / step)) 'commands done'
 }
 
-# marks: timeout=400
+# marks: long timeout=400
 test_two_hundred_huge_disks_serve_at_once() {
   local number iqn=iqn.2000-01.org.example:many group
   ulimit -Sn 1024

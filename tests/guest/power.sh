@@ -1,7 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
 # The volatile cache and power cuts.
 
-# marks: main
 test_a_cut_keeps_what_was_flushed_and_nothing_else() {
   local device disk
   start_daemon
@@ -148,6 +147,7 @@ test_ext4_keeps_every_synced_file() {
   e2fsck -fn "$disk"
 }
 
+# marks: long
 test_xfs_keeps_every_synced_file() {
   local disk
   # xfs does not always recover a metadata block that is torn into sectors.
@@ -159,7 +159,7 @@ test_xfs_keeps_every_synced_file() {
 
 extract_crash_test() { sed -n '/^#!\/bin\/bash$/,/^done$/p' "$PROJECT/docs/faults.md"; }
 
-# marks: timeout=240
+# marks: long timeout=240
 test_the_manuals_crash_test_passes() {
   extract_crash_test >crash-test
   capture bash crash-test

@@ -21,6 +21,7 @@ test_ci_job() {
   assert_nothing_left
 }
 
+# marks: long
 test_multipath_failover() {
   modprobe -a dm-multipath dm-service-time
   assert_matches "$(recipe 'Multipath failover')" 'err= 0.*io=48.0MiB'
@@ -38,7 +39,7 @@ test_qemu_guest() {
   assert_nothing_left
 }
 
-# marks: timeout=240
+# marks: long timeout=240
 test_striping_over_iscsi() {
   local sum name heading='One volume from the memory of several machines'
   export client=iqn.2000-01.org.example:guest

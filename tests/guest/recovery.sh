@@ -37,7 +37,7 @@ test_ext4_survives_sigkills() {
   ext4_survives_kills "$(tcmu-mem create d --size 64M)" "$(rounds 5 30)"
 }
 
-# marks: timeout=240
+# marks: long timeout=240
 test_ext4_over_iscsi_survives_sigkills() {
   start_daemon
   ext4_survives_kills "$(iscsi_login "$(tcmu-mem create d --size 64M --via iscsi)")" "$(rounds 2 8)"

@@ -53,7 +53,7 @@ test_run_dismantles_only_its_own() {
   assert_eq "$(disk_sum /dev/mapper/kept)" "$sum"
 }
 
-# marks: timeout=240
+# marks: long timeout=240
 test_ten_runs_at_once() {
   local number jobs=()
   for number in {1..10}; do
@@ -68,6 +68,7 @@ test_ten_runs_at_once() {
   assert_nothing_left
 }
 
+# marks: long
 test_a_saved_configuration_does_not_keep_a_runs_disk() {
   start_daemon
   tcmu-mem run --size 8M -- targetcli saveconfig "$PWD/saved.json"

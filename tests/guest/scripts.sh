@@ -17,6 +17,7 @@ test_demo_runs_and_leaves_nothing() {
   assert_fails test -e "/etc/dbus-1/system.d/$BUS_POLICY"
 }
 
+# marks: long
 test_scripts_tune_the_disk_and_keep_to_loopback() {
   local disk url preferences
   preferences=$(cksum ~/.targetcli/prefs.bin)

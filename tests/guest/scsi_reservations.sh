@@ -19,7 +19,6 @@ reserve() { # DEVICE KEY
   sg_persist --no-inquiry --out --reserve --param-rk "$2" --prout-type "$WRITE_EXCLUSIVE_REGISTRANTS_ONLY" "$1"
 }
 
-# marks: main
 test_two_initiators_fence_each_other() {
   local first second
   start_daemon

@@ -11,7 +11,6 @@ assert_decodes() { # 'COMMAND' TEXT...
   for text in "${@:2}"; do assert_contains "$report" "$text"; done
 }
 
-# marks: main
 test_tools_decode_the_disk() {
   local disk
   disk=$(tcmu-mem create d --size 64M --physical 4096 --serial S123 --vendor ACME --product 'My Disk')

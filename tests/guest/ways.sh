@@ -125,7 +125,6 @@ test_faults_and_power_cuts_reach_every_way() {
   assert_contains "$output" 'No space left'
 }
 
-# marks: main
 test_a_hang_can_be_added_to_a_busy_nbd_device_and_cleared() {
   local nbd load
   nbd=$(tcmu-mem create d --size 16M --via nbd)
@@ -141,7 +140,6 @@ test_a_hang_can_be_added_to_a_busy_nbd_device_and_cleared() {
 
 last_rule_has_hit() { tcmu-mem fault list d --json | jq -e '.[-1].hits > 0' >/dev/null; }
 
-# marks: main
 test_nbd_clients_agree_with_the_disk() {
   local url tcp
   truncate -s 64M image
