@@ -10,7 +10,7 @@ use uio::netlink::Events;
 use uio::{Backstore, Device, Polling, Priority, Status, Wake};
 
 /// As `tcmu-mem serve` has them.
-const POLL: Duration = Duration::from_micros(200);
+const POLL: Duration = Duration::from_millis(1);
 const BATCH: usize = 128;
 
 struct Nothing;
@@ -47,6 +47,7 @@ fn serve(backstore: &Backstore) -> Result<(), uio::Error> {
                 }
             }
         }
+        polling.start_work();
         let served = device.serve_batch(BATCH, |cdb, mut buffer, sense| {
             // READ and WRITE of every length skip even the parser.
             if cdb[0] & 0x1D == 0x08 {

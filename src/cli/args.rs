@@ -274,8 +274,8 @@ pub struct ServeArgs {
     /// Most memory for all disks together [default: half of RAM]
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     pub limit: Option<u64>,
-    /// How long a busy disk watches for its next command before it sleeps; 0 never polls
-    #[arg(long, value_name = "DURATION", default_value = "200us", value_parser = parse_duration)]
+    /// The longest that a busy disk watches for its next command before it sleeps; 0 never polls
+    #[arg(long, value_name = "DURATION", default_value = "1ms", value_parser = parse_duration)]
     pub poll: Duration,
     /// Most commands to one doorbell; 1 turns batching off
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u16).range(1..=4096))]

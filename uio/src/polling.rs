@@ -4,31 +4,48 @@ use std::time::{Duration, Instant};
 
 /// After this many fruitless polls in a row, polling is tried only once in 2^N waits.
 const MOST_MISSES: u32 = 8;
+/// A poll lasts this many times as long as the work before it. An initiator's answer takes microseconds
+/// on a real CPU and a hundred times that on an emulated one, so no fixed time suits both.
+const PATIENCE: u32 = 32;
 
 /// An adaptive poller. A sleep and its wake-up cost more than a command does, so it spins while
 /// commands follow each other closely, and backs off exponentially when they do not.
 #[derive(Debug)]
 pub struct Polling {
-    window: Duration,
+    longest: Duration,
+    working_since: Instant,
     misses: u32,
     waits_to_skip: u32,
 }
 
 impl Polling {
-    /// Polls for at most `window` at a time. With one CPU it never polls: no work could arrive meanwhile.
-    pub fn new(window: Duration) -> Polling {
+    /// Polls for at most `longest` at a time. With one CPU it never polls: no work could arrive meanwhile.
+    pub fn new(longest: Duration) -> Polling {
         let alone = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1);
         Polling {
-            window: if alone { Duration::ZERO } else { window },
+            longest: if alone { Duration::ZERO } else { longest },
+            working_since: Instant::now(),
             misses: 0,
             waits_to_skip: 0,
         }
     }
 
-    /// Whether `has_work` came true within the window. If not, the caller sleeps.
+    /// Call it before each batch.
+    #[inline]
+    pub fn start_work(&mut self) {
+        if !self.longest.is_zero() {
+            self.working_since = Instant::now();
+        }
+    }
+
+    /// Whether `has_work` came true in time. If not, the caller sleeps.
     #[inline]
     pub fn poll(&mut self, has_work: impl FnMut() -> bool) -> bool {
-        !self.window.is_zero() && self.spin(has_work)
+        !self.longest.is_zero() && self.spin(has_work)
+    }
+
+    fn deadline(&self, now: Instant) -> Instant {
+        now + ((now - self.working_since) * PATIENCE).min(self.longest)
     }
 
     fn spin(&mut self, mut has_work: impl FnMut() -> bool) -> bool {
@@ -39,7 +56,7 @@ impl Polling {
             self.waits_to_skip -= 1;
             return false;
         }
-        let deadline = Instant::now() + self.window;
+        let deadline = self.deadline(Instant::now());
         loop {
             // The kernel finishes our completions in a worker thread, often on this very CPU.
             std::thread::yield_now();
@@ -60,6 +77,13 @@ impl Polling {
 mod tests {
     use super::*;
 
+    fn on_any_machine(longest: Duration) -> Polling {
+        Polling {
+            longest,
+            ..Polling::new(longest)
+        }
+    }
+
     fn spun(polling: &mut Polling, work_comes: bool) -> bool {
         let mut looks = 0;
         polling.poll(|| {
@@ -71,17 +95,23 @@ mod tests {
 
     #[test]
     fn it_backs_off_when_no_work_comes_and_returns_when_it_does() {
-        let mut polling = Polling {
-            window: Duration::from_nanos(1),
-            misses: 0,
-            waits_to_skip: 0,
-        };
+        let mut polling = on_any_machine(Duration::from_nanos(1));
         assert!((0..1000).filter(|_| spun(&mut polling, false)).count() < 15);
         assert!((0..1000).filter(|_| spun(&mut polling, true)).count() > 700);
     }
 
     #[test]
-    fn a_window_of_zero_never_spins() {
+    fn a_poll_grows_with_the_work_before_it_up_to_the_limit() {
+        let polling = on_any_machine(Duration::from_millis(1));
+        let window_after = |micros| {
+            let now = polling.working_since + Duration::from_micros(micros);
+            (polling.deadline(now) - now).as_micros()
+        };
+        assert_eq!((window_after(2), window_after(200)), (64, 1000));
+    }
+
+    #[test]
+    fn a_limit_of_zero_never_spins() {
         assert!(!spun(&mut Polling::new(Duration::ZERO), true));
     }
 }

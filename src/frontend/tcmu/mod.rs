@@ -149,6 +149,7 @@ fn serve(
             backlog_since = Some(started);
             continue;
         }
+        polling.start_work();
         let head_reads = device.ring.head_reads();
         let batch = queue.run_batch(&mut device.ring, &mut session, sent)?;
         session.leave(batch.held_since.unwrap_or(started).elapsed());
