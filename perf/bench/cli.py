@@ -16,7 +16,7 @@ from .plan import Plan, Results, Variant, variant_subject
 from .system import PROJECT, Failure, say
 
 PARTS = [*COMPARISONS, *COSTS]
-SECONDS = {"icount": 0.2, "wall": 0.7}
+SECONDS = {"icount": 0.2, "wall": 1.5}
 NATIVE_SECONDS = 2.0
 ABOUT = """\
 Measures tcmu-mem beside its peers: on this machine if its kernel has TCMU, else in a guest, where it counts
