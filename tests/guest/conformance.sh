@@ -8,14 +8,14 @@ run_pass() { # EXCEPTIONS RUN-SUITES-ARGUMENT...
   "$CONFORMANCE/score" --exceptions "$CONFORMANCE/$1.exceptions" <log
 }
 
-# marks: timeout=900
+# marks: one-cpu timeout=900
 test_every_suite() {
   local url
   url=$(tcmu-mem create d --size 256M --physical 4096 --via iscsi)
   run_pass default all "$url"
 }
 
-# marks: timeout=300
+# marks: one-cpu timeout=300
 test_allow_erase() {
   local url
   url=$(tcmu-mem create d --size 64M --physical 4096 --allow-erase --via iscsi)
@@ -30,12 +30,14 @@ test_two_paths() {
   run_pass two-paths SCSI.MultipathIO "$first" "$second"
 }
 
+# marks: one-cpu
 test_read_only() {
   local url
   url=$(tcmu-mem create d --size 16M --read-only --via iscsi)
   run_pass read-only SCSI.ReadOnly "$url"
 }
 
+# marks: one-cpu
 test_the_scorer_sees_skips_failures_and_missing_tests() {
   cat >log <<'LOG'
 Planned: S.Crashed

@@ -3,6 +3,7 @@
 
 stat_of() { tcmu-mem stats d --json | jq -r ".[0] | $1"; } # FILTER
 
+# marks: one-cpu
 test_stats_count_what_was_done() {
   local disk metrics
   disk=$(tcmu-mem create d --size 16M)
@@ -42,6 +43,7 @@ misused() { # PART ARGUMENT...
   assert_eq "$status" 2 "the status of '${*:2}'"
 }
 
+# marks: one-cpu
 test_bad_input_gets_one_line() {
   local name
   for name in '' .. a/b 'a b' $'a\nb' a@b é; do misused 'a name' create "$name" --size 1M; done
@@ -63,6 +65,7 @@ test_bad_input_gets_one_line() {
   assert_eq "$(blockdev --getsize64 "$(tcmu-mem create d --size 1P)")" $((1 << 50)) 'the largest disk'
 }
 
+# marks: one-cpu
 test_doctor_says_how_to_add_the_bus_policy() {
   remove_runner_policy
   assert_contains "$(tcmu-mem doctor)" "tcmu-mem doctor --bus-policy | sudo tee /etc/dbus-1/system.d/$BUS_POLICY"

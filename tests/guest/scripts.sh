@@ -5,6 +5,7 @@ PATH=$PROJECT/targetcli-scripts:$PATH
 
 lio_objects() { find "$LIO"/{core,iscsi,loopback} -maxdepth 1 \( -name 'user_*' -o -name 'iqn.*' -o -name 'naa.*' \) 2>/dev/null || true; }
 
+# marks: one-cpu
 test_demo_runs_and_leaves_nothing() {
   local shown
   remove_runner_policy
@@ -17,7 +18,7 @@ test_demo_runs_and_leaves_nothing() {
   assert_fails test -e "/etc/dbus-1/system.d/$BUS_POLICY"
 }
 
-# marks: long
+# marks: one-cpu long
 test_scripts_tune_the_disk_and_keep_to_loopback() {
   local disk url preferences
   preferences=$(cksum ~/.targetcli/prefs.bin)
@@ -46,6 +47,7 @@ test_scripts_tune_the_disk_and_keep_to_loopback() {
   assert_fails test -e /etc/rtslib-fb-target/saveconfig.json
 }
 
+# marks: one-cpu
 test_teardown_removes_only_what_the_scripts_made() {
   local own url
   start_daemon
@@ -63,6 +65,7 @@ test_teardown_removes_only_what_the_scripts_made() {
   sg_turs "$own"
 }
 
+# marks: one-cpu
 test_scripts_refuse_bad_input() {
   assert_refused 'start tcmu-mem serve' create-backstore d 8M
   start_daemon

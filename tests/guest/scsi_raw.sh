@@ -18,6 +18,7 @@ test_no_reply_holds_bytes_of_earlier_writes() {
   cmp reply <(head -c 512 /dev/zero)
 }
 
+# marks: one-cpu
 test_mode_sense_may_ask_for_the_header_alone() {
   local disk
   disk=$(tcmu-mem create d --size 16M)
@@ -25,12 +26,14 @@ test_mode_sense_may_ask_for_the_header_alone() {
   assert_eq "$(hex_of reply)" 43001008
 }
 
+# marks: one-cpu
 test_a_read_that_wraps_is_out_of_range() {
   local disk
   disk=$(tcmu-mem create d --size 16M)
   assert_sense 'Logical block address out of range' raw_ask "$disk" '88 00 ffffffffffffffff 00000002 00 00' 1024
 }
 
+# marks: one-cpu
 test_buffers_of_the_wrong_size_harm_nothing() {
   local disk before
   disk=$(tcmu-mem create d --size 1M)
@@ -46,6 +49,7 @@ test_buffers_of_the_wrong_size_harm_nothing() {
   assert_eq "$(disk_sum "$disk")" "$before"
 }
 
+# marks: one-cpu
 test_a_vendor_opcode_is_refused_at_once_and_quietly() {
   local disk cdb lines
   start_daemon
@@ -57,6 +61,7 @@ test_a_vendor_opcode_is_refused_at_once_and_quietly() {
   assert_eq "$(wc -l </tmp/daemon.log)" "$lines" "lines in the daemon's log"
 }
 
+# marks: one-cpu
 test_a_3_tib_disk_knows_its_size_and_keeps_its_far_end() {
   local disk
   disk=$(tcmu-mem create d --size 3T)
@@ -80,6 +85,7 @@ test_a_3_tib_disk_knows_its_size_and_keeps_its_far_end() {
   cmp reply <(head -c 512 /dev/zero)
 }
 
+# marks: one-cpu
 test_a_disk_of_4096_byte_blocks_works() {
   local disk
   disk=$(tcmu-mem create d --size 16M --block-size 4096)

@@ -19,6 +19,7 @@ reserve() { # DEVICE KEY
   sg_persist --no-inquiry --out --reserve --param-rk "$2" --prout-type "$WRITE_EXCLUSIVE_REGISTRANTS_ONLY" "$1"
 }
 
+# marks: one-cpu
 test_two_initiators_fence_each_other() {
   local first second
   start_daemon
@@ -41,6 +42,7 @@ test_two_initiators_fence_each_other() {
   assert_sense 'Reservation Conflict' write_first_block "$first"
 }
 
+# marks: one-cpu
 test_no_command_from_a_fenced_initiator_changes_the_disk() {
   local first second before cdb
   first=$(tcmu-mem create d --size 1M)
@@ -63,6 +65,7 @@ test_no_command_from_a_fenced_initiator_changes_the_disk() {
   assert_eq "$(disk_sum "$first" && sg_modes -a "$first")" "$before"
 }
 
+# marks: one-cpu
 test_reservations_work_on_a_disk_made_with_targetcli() {
   local disk
   start_daemon

@@ -11,6 +11,7 @@ assert_decodes() { # 'COMMAND' TEXT...
   for text in "${@:2}"; do assert_contains "$report" "$text"; done
 }
 
+# marks: one-cpu
 test_tools_decode_the_disk() {
   local disk
   disk=$(tcmu-mem create d --size 64M --physical 4096 --serial S123 --vendor ACME --product 'My Disk')
@@ -33,6 +34,7 @@ test_tools_decode_the_disk() {
     'Read-Write error recovery,Caching,Control,Informational exceptions control'
 }
 
+# marks: one-cpu
 test_rotational_and_read_only_reach_the_kernel() {
   local disk
   disk=$(tcmu-mem create plain --size 16M)
@@ -43,6 +45,7 @@ test_rotational_and_read_only_reach_the_kernel() {
   assert_sense 'Write protected' raw_send "$disk" '2a 00 00000000 00 0001 00' block
 }
 
+# marks: one-cpu
 test_mode_settings_survive_a_kill_and_end_at_a_reset() {
   local disk
   start_daemon
@@ -59,6 +62,7 @@ test_mode_settings_survive_a_kill_and_end_at_a_reset() {
   raw_send "$disk" '2a 00 00000000 00 0001 00' block
 }
 
+# marks: one-cpu
 test_tools_compare_copy_and_erase() {
   local disk
   disk=$(tcmu-mem create d --size 16M --allow-erase)
@@ -79,6 +83,7 @@ test_tools_compare_copy_and_erase() {
   assert_contains "$(sg_get_lba_status --maxlen 64 "$disk")" deallocated
 }
 
+# marks: one-cpu
 test_qemu_img_sees_the_holes_over_iscsi() {
   local url
   url=$(tcmu-mem create d --size 1G --via iscsi)

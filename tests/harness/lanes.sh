@@ -19,19 +19,20 @@ report() { # KERNEL FILE NAME VERDICT DURATION
 }
 
 # Prints "FILE NAME" for each test of this kind of boot that no guest has claimed.
-unclaimed() { # KERNEL INIT
-  local kernel init file name
-  while read -r kernel init _ _ file name; do
-    [[ $kernel != "$1" || $init != "$2" || -d $run/results/$kernel-$file-$name ]] || echo "$file $name"
+unclaimed() { # KERNEL BOOT
+  local kernel boot file name
+  while read -r kernel boot _ _ file name; do
+    [[ $kernel != "$1" || $boot != "$2" || -d $run/results/$kernel-$file-$name ]] || echo "$file $name"
   done <"$run/tests"
 }
 
 # Fails when the guest never got as far as looking for tests.
-run_guest() { # LANE KERNEL INIT
+run_guest() { # LANE KERNEL BOOT
   local console=$run/console-$1 options=() program events word rest ready=0 patience=$boot_seconds
   local file='' name='' seconds verdict duration began
   for program in "$run"/bin/*; do options+=(--bin "$program"); done
   [[ $3 != systemd ]] || options+=(--systemd)
+  [[ $3 != one-cpu ]] || options+=(--cpus 1)
   exec {events}< <(exec "$project/tests/vm" "${options[@]}" --kernel "$2" --dir "$run" --timeout 0 \
     --console "$console" -- env LONG="$long" /project/tests/harness/guest-runner "$2" "$3" 2>&1)
   vm=$!
@@ -68,10 +69,10 @@ stop_guest() {
 }
 
 run_lane() { # LANE
-  local boot boots=('6.12 systemd' '6.1 systemd' '6.1 plain' '6.12 plain') failed_boots=0 vm=''
+  local boot boots=({6.12,6.1}' '{systemd,one-cpu} {6.1,6.12}' plain') failed_boots=0 vm=''
   trap stop_guest EXIT
   # The other lanes take the small groups first, so that each of those is booted once.
-  (($1 > 1)) || boots=('6.12 plain' '6.1 plain' '6.12 systemd' '6.1 systemd')
+  (($1 > 1)) || boots=({6.12,6.1}' plain' {6.1,6.12}' '{one-cpu,systemd})
   for boot in "${boots[@]}"; do
     while [[ $(unclaimed "${boot% *}" "${boot#* }") ]] && ((failed_boots < 2)); do
       run_guest "$1" "${boot% *}" "${boot#* }" && continue

@@ -1,4 +1,4 @@
-# Reads the guest tests' names and marks, and prints "KERNEL INIT SECONDS SPOILS FILE NAME" for each run.
+# Reads the guest tests' names and marks, and prints "KERNEL BOOT SECONDS SPOILS FILE NAME" for each run.
 # Takes the variables `long` and `only` (a kernel), and PATTERN from the environment.
 
 function refuse(why) {
@@ -12,9 +12,13 @@ function runs_on(kernel) {
   return kernel == "6.12" || only != "" || long || "main" in marks
 }
 
+function boot() {
+  return "systemd" in marks ? "systemd" : "one-cpu" in marks ? "one-cpu" : "plain"
+}
+
 function select(kernel) {
   if (!runs_on(kernel)) return
-  print kernel, ("systemd" in marks ? "systemd" : "plain"), (seconds ? seconds : 120) * (long ? 5 : 1),
+  print kernel, boot(), (seconds ? seconds : 120) * (long ? 5 : 1),
     ("systemd" in marks || "spoils" in marks), file, name
 }
 
@@ -26,7 +30,7 @@ FNR == 1 {
 /^# marks:/ {
   for (i = 3; i <= NF; i++) {
     if ($i ~ /^timeout=[0-9]+$/) seconds = substr($i, 9) + 0
-    else if ($i ~ /^(main|long|systemd|spoils|6\.12|6\.1)$/) marks[$i] = 1
+    else if ($i ~ /^(main|long|systemd|one-cpu|spoils|6\.12|6\.1)$/) marks[$i] = 1
     else refuse("unknown mark " $i)
   }
 }
