@@ -16,6 +16,8 @@ use crate::lio::{self, Export};
 
 /// How long the kernel and udev get to set a device up.
 pub const DEVICE_PATIENCE: Duration = Duration::from_secs(60);
+/// Memory has no seek time for a scheduler to save, nor a reason to throttle writes for the sake of reads.
+const QUEUE_SETTINGS: [(&str, &str); 2] = [("scheduler", "none"), ("wbt_lat_usec", "0")];
 
 /// A path that the kernel and udev may not have finished with.
 enum Plugged {
@@ -214,7 +216,12 @@ impl Plugged {
     }
 
     /// Waits until the kernel and udev have finished with its device, if it has one, and tunes that.
-    fn await_device(&self, way: &Way, uevents: &Uevents) -> Result<Option<BlockDevice>> {
+    fn await_device(
+        &self,
+        way: &Way,
+        from_kernel: &Uevents,
+        when_ready: &Uevents,
+    ) -> Result<Option<BlockDevice>> {
         let deadline = Instant::now() + DEVICE_PATIENCE;
         let device = loop {
             match (self.device(), self) {
@@ -234,16 +241,21 @@ impl Plugged {
         if matches!(way, Way::NbdDevice { .. }) {
             // It existed before it was connected, and udev has seen it then.
             Uevents::announce_change(&device, deadline)?;
-        } else if !uevents.await_device(&device, deadline) {
-            log::warn!(
-                "udev has not finished with {} after {DEVICE_PATIENCE:?}",
-                device.path()
-            );
+        } else {
+            // Tuning is slow, and so is udev: they go side by side.
+            if from_kernel.await_device(&device, deadline) {
+                device.tune(&QUEUE_SETTINGS)?;
+            }
+            if !when_ready.await_device(&device, deadline) {
+                log::warn!(
+                    "udev has not finished with {} after {DEVICE_PATIENCE:?}",
+                    device.path()
+                );
+            }
         }
         device.make_node()?;
-        // Memory has no seek time for a scheduler to save, nor a reason to throttle writes for the sake of
-        // reads. udev's rules may have chosen otherwise, so this comes last.
-        device.tune(&[("scheduler", "none"), ("wbt_lat_usec", "0")])?;
+        // udev's rules may have chosen otherwise.
+        device.tune(&QUEUE_SETTINGS)?;
         Ok(Some(device))
     }
 }
@@ -253,9 +265,10 @@ impl Daemon {
     pub(super) fn attach(&self, disk: &Arc<Disk>, way: &Way, paths: u8) -> Result<Vec<String>> {
         let mut plugged = Vec::new();
         let mut plug_one = || {
-            let uevents = Uevents::when_ready()?;
+            let (from_kernel, when_ready) = (Uevents::from_kernel()?, Uevents::when_ready()?);
             let path = self.supervisor().plug(disk, way)?;
-            let (device, address) = (path.await_device(way, &uevents), path.address());
+            let device = path.await_device(way, &from_kernel, &when_ready);
+            let address = path.address();
             plugged.push(path);
             let (device, link) = (device?, Link(disk.name()));
             let supervisor = self.supervisor();
