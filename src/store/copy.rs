@@ -31,7 +31,34 @@ pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize)
     unsafe { std::ptr::copy_nonoverlapping(from, to, len) }
 }
 
-/// The commonest length, with no loop and no ends to deal with.
+/// Copies `$len` bytes, a constant multiple of 256, with no loop. The compiler would turn the same in Rust
+/// back into calls of `memcpy`. Eight loads come before their stores: a store straight after its load halves
+/// an emulated CPU's speed.
+#[cfg(target_arch = "x86_64")]
+macro_rules! unrolled {
+    ($store:literal, $from:expr, $to:expr, $len:expr) => {
+        std::arch::asm!(
+            ".set .Lcopied, 0",
+            ".rept {len} / 256",
+            ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+            r"vmovdqu ymm\n, [{from} + .Lcopied + 32 * \n]",
+            ".endr",
+            ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+            concat!($store, r" [{to} + .Lcopied + 32 * \n], ymm\n"),
+            ".endr",
+            ".set .Lcopied, .Lcopied + 256",
+            ".endr",
+            len = const $len,
+            from = in(reg) $from,
+            to = in(reg) $to,
+            out("ymm0") _, out("ymm1") _, out("ymm2") _, out("ymm3") _,
+            out("ymm4") _, out("ymm5") _, out("ymm6") _, out("ymm7") _,
+            options(nostack, preserves_flags),
+        )
+    };
+}
+
+/// The commonest length, with no ends to deal with.
 ///
 /// # Safety
 /// As for `copy` of `PAGE` bytes, on a CPU with AVX2.
@@ -39,23 +66,9 @@ pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize)
 #[target_feature(enable = "avx2")]
 #[inline(never)]
 unsafe fn copy_page_avx2(from: *const u8, to: *mut u8) {
-    // SAFETY: it reads and writes exactly the 4096 bytes that the caller vouches for. The compiler would
-    // turn the same in Rust back into a call of `memcpy`.
-    unsafe {
-        std::arch::asm!(
-            ".set .Lcopied, 0",
-            ".rept 128",
-            "vmovdqu ymm0, [{from} + .Lcopied]",
-            "vmovdqu [{to} + .Lcopied], ymm0",
-            ".set .Lcopied, .Lcopied + 32",
-            ".endr",
-            "vzeroupper",
-            from = in(reg) from,
-            to = in(reg) to,
-            clobber_abi("C"),
-            options(nostack, preserves_flags),
-        );
-    }
+    // SAFETY: it reads and writes exactly the 4096 bytes that the caller vouches for.
+    unsafe { unrolled!("vmovdqu", from, to, PAGE) };
+    std::arch::x86_64::_mm256_zeroupper();
 }
 
 /// # Safety
@@ -64,10 +77,8 @@ unsafe fn copy_page_avx2(from: *const u8, to: *mut u8) {
 #[target_feature(enable = "avx2")]
 #[inline(never)]
 unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{
-        __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256,
-    };
-    const VECTOR: usize = size_of::<__m256i>();
+    use std::arch::x86_64::{_mm_sfence, _mm256_zeroupper};
+    const VECTOR: usize = 32;
     const STRIDE: usize = 32 * VECTOR;
     let head = to.addr().wrapping_neg() % VECTOR;
     let body_end = head + (len - head) / STRIDE * STRIDE;
@@ -77,21 +88,16 @@ unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize
         if head > 0 {
             std::ptr::copy_nonoverlapping(from, to, head);
         }
-        let (mut source, mut destination) = (
-            from.add(head).cast::<__m256i>(),
-            to.add(head).cast::<__m256i>(),
-        );
-        while destination.cast() != to.add(body_end) {
-            for index in 0..STRIDE / VECTOR {
-                let vector = _mm256_loadu_si256(source.add(index));
-                if STREAM {
-                    _mm256_stream_si256(destination.add(index), vector)
-                } else {
-                    _mm256_store_si256(destination.add(index), vector)
-                }
+        let (mut source, mut destination) = (from.add(head), to.add(head));
+        while destination != to.add(body_end) {
+            if STREAM {
+                unrolled!("vmovntdq", source, destination, STRIDE);
+            } else {
+                unrolled!("vmovdqa", source, destination, STRIDE);
             }
-            (source, destination) = (source.byte_add(STRIDE), destination.byte_add(STRIDE));
+            (source, destination) = (source.add(STRIDE), destination.add(STRIDE));
         }
+        _mm256_zeroupper();
         if STREAM {
             _mm_sfence();
         }
