@@ -269,16 +269,20 @@ pub struct TraceArgs {
     pub json: bool,
 }
 
+const DEFAULT_POLL: &str = "1ms";
+const DEFAULT_BATCH: u16 = 128;
+
 #[derive(Args)]
+#[cfg_attr(test, derive(Debug, PartialEq))]
 pub struct ServeArgs {
     /// Most memory for all disks together [default: half of RAM]
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     pub limit: Option<u64>,
     /// The longest that a busy disk watches for its next command before it sleeps; 0 never polls
-    #[arg(long, value_name = "DURATION", default_value = "1ms", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_POLL, value_parser = parse_duration)]
     pub poll: Duration,
     /// Most commands to one doorbell; 1 turns batching off
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u16).range(1..=4096))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_BATCH, value_parser = value_parser!(u16).range(1..=4096))]
     pub batch: u16,
     /// Start on a kernel without TCMU too
     #[arg(long)]
@@ -286,4 +290,32 @@ pub struct ServeArgs {
     /// Leave when the last disk is gone, as a daemon that `create` starts does
     #[arg(long)]
     pub until_idle: bool,
+}
+
+impl ServeArgs {
+    /// What `SERVE_UNTIL_IDLE` parses to. `create` need not wait for a second parser to be built.
+    pub fn until_idle() -> ServeArgs {
+        ServeArgs {
+            limit: None,
+            poll: parse_duration(DEFAULT_POLL).expect("a valid default"),
+            batch: DEFAULT_BATCH,
+            tcmu_optional: false,
+            until_idle: true,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::client::SERVE_UNTIL_IDLE;
+
+    #[test]
+    fn the_short_cut_agrees_with_the_parser() {
+        let parsed = Cli::parse_from(["tcmu-mem"].into_iter().chain(SERVE_UNTIL_IDLE));
+        let Command::Serve(arguments) = parsed.command else {
+            panic!("not serve");
+        };
+        assert_eq!(arguments, ServeArgs::until_idle());
+    }
 }

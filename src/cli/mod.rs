@@ -64,8 +64,13 @@ pub fn main() -> ExitCode {
             |()| ExitCode::SUCCESS,
         );
     }
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let parsed = if std::env::args_os().skip(1).eq(client::SERVE_UNTIL_IDLE) {
+        Ok(Command::Serve(ServeArgs::until_idle()))
+    } else {
+        Cli::try_parse().map(|cli| cli.command)
+    };
+    let command = match parsed {
+        Ok(command) => command,
         Err(error)
             if !error.use_stderr()
                 || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
@@ -77,7 +82,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => return complain(&format!("{}; see --help", usage_line(&error)), BAD_USAGE),
     };
-    match execute(cli.command) {
+    match execute(command) {
         Ok(status) => status,
         // Whoever reads our output, as `head` does, has had enough.
         Err(error) if error.is::<output::ReaderGone>() => ExitCode::SUCCESS,

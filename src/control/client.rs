@@ -18,6 +18,8 @@ use crate::host::{require_root, sys};
 /// Long enough for a daemon to reopen a thousand disks.
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_LOG_BYTES: u64 = 1 << 20;
+/// The arguments of a daemon that a command starts.
+pub const SERVE_UNTIL_IDLE: [&str; 2] = ["serve", "--until-idle"];
 
 /// None if no daemon runs.
 pub fn try_connect() -> Result<Option<Connection>> {
@@ -117,7 +119,7 @@ fn start() -> Result<Child> {
     let mut command =
         Command::new(std::env::current_exe().context("cannot find this program's own file")?);
     command
-        .args(["serve", "--until-idle"])
+        .args(SERVE_UNTIL_IDLE)
         .current_dir("/")
         .env_remove("NOTIFY_SOCKET")
         .env_remove(crate::cli::CHAP_SECRET_VARIABLE);

@@ -27,6 +27,8 @@ const SERVICE: WellKnownName = WellKnownName::from_static_str_unchecked("org.ker
 const SERVICE_PATH: &str = "/org/kernel/TCMUService1";
 const MANAGER: &str = "org.kernel.TCMUService1.HandlerManager1";
 const MANAGER_PATH: &str = "/org/kernel/TCMUService1/HandlerManager1";
+/// The longest that joining the bus is put off.
+const CUE_PATIENCE: Duration = Duration::from_secs(1);
 const CALL_PATIENCE: Duration = Duration::from_secs(20);
 /// How often, and how far apart, a bus that has gone away is tried again.
 const RECONNECTIONS: (u32, Duration) = (30, Duration::from_secs(2));
@@ -68,10 +70,12 @@ impl Handler {
     }
 }
 
-/// The receiver hears once targetcli can see us, or once it is clear that it cannot.
-pub fn start(daemon: Arc<Daemon>) -> Result<Receiver<()>> {
+/// Joins the bus at the cue. The receiver hears once targetcli can see us, or once it is clear that it cannot.
+pub fn start(daemon: Arc<Daemon>, cue: Receiver<()>) -> Result<Receiver<()>> {
     let (settled, receiver) = channel();
     spawn("bus", move || {
+        let _ = cue.recv_timeout(CUE_PATIENCE);
+        drop(cue);
         let mut attempts_left = 0;
         loop {
             let mut worked = false;

@@ -61,6 +61,7 @@ struct Daemon {
     supervisor: Mutex<Supervisor>,
     clients: Mutex<usize>,
     bus_problem: Mutex<Option<String>>,
+    bus_cue: Sender<()>,
     until_idle: bool,
     lock: Lock,
 }
@@ -120,19 +121,22 @@ pub fn serve(settings: Settings) -> Result<()> {
     let supervisor = Supervisor::resume(limit, Some(settings.pace), sender.clone())?;
     let disks = supervisor.entries.len();
     let until_idle = settings.until_idle;
+    let (bus_cue, cue) = channel();
     let daemon = Arc::new(Daemon {
         supervisor: Mutex::new(supervisor),
         clients: Mutex::new(0),
         bus_problem: Mutex::new(None),
+        bus_cue,
         until_idle,
         lock,
     });
     watch_signals(signals, sender.clone())?;
     watch_devices(sender.clone())?;
-    let on_the_bus = bus::start(daemon.clone())?;
+    let on_the_bus = bus::start(daemon.clone(), cue)?;
     if until_idle {
         send_later(sender, FIRST_REQUEST_PATIENCE, Event::Tick)?;
     } else {
+        daemon.join_bus();
         let _ = on_the_bus.recv_timeout(BUS_PATIENCE);
     }
     let accepting = daemon.clone();
@@ -172,6 +176,11 @@ impl Daemon {
         self.supervisor
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A daemon that a command has started leaves this until the command has to wait for udev anyway.
+    fn join_bus(&self) {
+        let _ = self.bus_cue.send(());
     }
 
     fn handle(&self, event: Event) {

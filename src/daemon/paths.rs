@@ -267,6 +267,7 @@ impl Daemon {
         let mut plug_one = || {
             let (from_kernel, when_ready) = (Uevents::from_kernel()?, Uevents::when_ready()?);
             let path = self.supervisor().plug(disk, way)?;
+            self.join_bus();
             let device = path.await_device(way, &from_kernel, &when_ready);
             let address = path.address();
             plugged.push(path);

@@ -31,6 +31,7 @@ impl Daemon {
         if outcome.is_err() {
             let _ = connection.reply(&outcome);
         }
+        self.join_bus();
         true
     }
 
