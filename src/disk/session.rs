@@ -81,8 +81,13 @@ impl Session<'_> {
 
     #[inline]
     pub fn count(&mut self, access: &Access) {
-        self.tally.commands[access.kind as usize] += 1;
-        self.tally.blocks[access.kind as usize] += access.blocks;
+        self.count_many(access.kind, 1, access.blocks);
+    }
+
+    #[inline]
+    pub fn count_many(&mut self, kind: Kind, commands: u64, blocks: u64) {
+        self.tally.commands[kind as usize] += commands;
+        self.tally.blocks[kind as usize] += blocks;
     }
 
     pub fn count_failure(&mut self, kind: Kind) {

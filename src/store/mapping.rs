@@ -176,28 +176,25 @@ impl Mapping {
         }
     }
 
-    /// One system call between a window and bytes that start in `page`.
+    /// One system call between a place in a file and `len` bytes that start in `page`.
     #[inline]
     pub fn exchange_run(
         &self,
         direction: Direction,
-        window: &Window,
+        (file, position): (&File, u64),
         page: Page,
         offset: usize,
+        len: usize,
     ) -> bool {
-        let (file, position, bytes) = (
-            window.file.as_raw_fd(),
-            window.position as i64,
-            self.bytes(page, offset, window.len),
-        );
+        let bytes = self.bytes(page, offset, len);
         // The C library's wrappers would add a cancellation point, which costs a tenth of the call.
         let call = if direction == Direction::ToFile {
             libc::SYS_pwrite64
         } else {
             libc::SYS_pread64
         };
-        // SAFETY: `bytes` has checked that the pool has `window.len` bytes there.
-        unsafe { libc::syscall(call, file, bytes, window.len, position) == window.len as i64 }
+        // SAFETY: `bytes` has checked that the pool has `len` bytes there.
+        unsafe { libc::syscall(call, file.as_raw_fd(), bytes, len, position) == len as i64 }
     }
 
     /// One system call between a window and the runs of pages that `list` names, each by its first page,

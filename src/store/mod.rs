@@ -7,6 +7,7 @@ mod allocator;
 mod budget;
 mod cache;
 mod copy;
+mod cursor;
 mod edit;
 mod manifest;
 mod mapping;

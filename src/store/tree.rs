@@ -22,6 +22,12 @@ pub const fn span(level: u32) -> u64 {
     1 << (FANOUT_BITS * level)
 }
 
+/// Which child of a node of this level leads to a byte.
+#[inline]
+pub const fn index_at(level: u32, offset: u64) -> usize {
+    (offset / PAGE_SIZE / span(level - 1)) as usize % FANOUT
+}
+
 /// The data pages that a range of bytes touches.
 #[inline]
 pub fn touched(offset: u64, len: u64) -> Range<u64> {
@@ -83,19 +89,18 @@ impl<'a> Tree<'a> {
     #[inline(always)]
     fn leaf(self, offset: u64, passes: impl Fn(Page) -> bool) -> Option<&'a Node> {
         let mut page = self.root;
-        for level in (1..ROOT_LEVEL).rev() {
+        for level in (2..ROOT_LEVEL + 1).rev() {
             if !passes(page) {
                 return None;
             }
-            page = self.map.node(page)[(offset / PAGE_SIZE / span(level)) as usize % FANOUT]
-                .load(Acquire);
+            page = self.map.node(page)[index_at(level, offset)].load(Acquire);
         }
         passes(page).then(|| self.map.node(page))
     }
 
     #[inline(always)]
     fn data_page(self, offset: u64, passes: impl Fn(Page) -> bool + Copy) -> Option<Page> {
-        let page = self.leaf(offset, passes)?[(offset / PAGE_SIZE) as usize % FANOUT].load(Acquire);
+        let page = self.leaf(offset, passes)?[index_at(1, offset)].load(Acquire);
         passes(page).then_some(page)
     }
 
@@ -159,7 +164,11 @@ impl<'a> Tree<'a> {
         if offset as usize % PAGE + data.len() > PAGE {
             return self.overwrite_runs(offset, data);
         }
-        let Some(page) = self.data_page(offset, |page| is_own(self.map, page)) else {
+        let Some(page) = self.data_page(
+            offset,
+            #[inline(always)]
+            |page| is_own(self.map, page),
+        ) else {
             return data.is_empty();
         };
         self.map.write(page, offset as usize, data);
@@ -180,23 +189,8 @@ impl<'a> Tree<'a> {
     }
 
     /// Has the kernel copy between the tree and a file. None for a write to a range that is not the tree's own.
-    #[inline(always)]
     pub fn exchange(self, direction: Direction, offset: u64, window: &mut Window) -> Option<bool> {
         let (len, writes) = (window.len, direction == Direction::FromFile);
-        if offset as usize % PAGE + len <= PAGE
-            && let Some(page) = self.data_page(offset, |page| {
-                if writes {
-                    is_own(self.map, page)
-                } else {
-                    page != HOLE
-                }
-            })
-        {
-            return Some(
-                self.map
-                    .exchange_run(direction, window, page, offset as usize),
-            );
-        }
         let list = |add: &mut dyn FnMut(Page, usize, usize)| {
             self.runs(offset, len, |page, skipped, bytes| {
                 add(page, skipped, bytes.len())

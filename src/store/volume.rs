@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use scsi::{Extent, StoreError};
 
 use super::budget::Terms;
+use super::cursor::Cursor;
 use super::edit::Editor;
 use super::mapping::{Direction, Window, ZEROS};
 use super::pool::Pool;
@@ -147,6 +148,11 @@ impl Volume {
     pub fn overwrite_from(&self, offset: u64, window: &mut Window) -> Option<bool> {
         self.tree(self.current)
             .exchange(Direction::FromFile, offset, window)
+    }
+
+    #[inline]
+    pub fn cursor(&self) -> Cursor<'_> {
+        Cursor::new(self.tree(self.current))
     }
 
     /// Whether `overwrite` would succeed.

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use scsi::Store;
+use scsi::{Kind, Store};
 
 use super::abi::{self, Descriptor, SECTOR_SHIFT};
 use super::uring::{QueueRing, WOKEN};
@@ -27,12 +27,18 @@ pub struct Queue<'a> {
     bounce: Vec<u8>,
 }
 
+/// The offset and the length.
 #[inline]
-fn request_in(descriptor: Descriptor) -> Option<Request> {
-    let (offset, len) = (
+fn bytes_in(descriptor: Descriptor) -> (u64, u64) {
+    (
         descriptor.start_sector << SECTOR_SHIFT,
         u64::from(descriptor.sectors) << SECTOR_SHIFT,
-    );
+    )
+}
+
+#[inline]
+fn request_in(descriptor: Descriptor) -> Option<Request> {
+    let (offset, len) = bytes_in(descriptor);
     let (operation, offset, len) = match descriptor.op_flags & abi::OP_MASK {
         abi::OP_READ => (Operation::Read, offset, len),
         abi::OP_WRITE => (Operation::Write, offset, len),
@@ -91,8 +97,10 @@ impl<'a> Queue<'a> {
                 .exchange(self.engine.held.time_to_next(), &mut news)?;
             let mut session = disk.enter();
             let started = Instant::now();
-            for &(tag, result) in &news {
-                match (tag, result) {
+            let mut rest = &news[..];
+            while let [other, later @ ..] = self.run_single_pages(&mut session, rest) {
+                rest = later;
+                match *other {
                     (WOKEN, _) => {
                         self.alarm.silence();
                         self.ring.watch_waker();
@@ -107,6 +115,48 @@ impl<'a> Queue<'a> {
             session.leave(started.elapsed());
         }
         Ok(())
+    }
+
+    /// The fast path: runs reads and overwrites within one page until other news comes, and returns what is left.
+    #[inline(never)]
+    fn run_single_pages<'n>(
+        &mut self,
+        session: &mut Session,
+        mut news: &'n [(u64, i32)],
+    ) -> &'n [(u64, i32)] {
+        let state = session.state();
+        if !state.is_calm() {
+            return news;
+        }
+        let (size, writable) = (state.record.size, !state.record.options.read_only);
+        let mut cursor = state.volume.cursor();
+        let (mut reads, mut writes) = ((0, 0), (0, 0));
+        while let &[(tag, 0), ref later @ ..] = news
+            && tag != WOKEN
+        {
+            let tag = tag as u16;
+            let descriptor = self.ring.descriptor(tag);
+            let (offset, len) = bytes_in(descriptor);
+            let position = abi::data_offset(self.number, tag);
+            match descriptor.op_flags & (abi::OP_MASK | abi::IO_F_FUA) {
+                _ if offset >= size || len > size - offset => break,
+                abi::OP_READ if cursor.exchange::<false>(offset, len, self.device, position) => {
+                    reads = (reads.0 + 1, reads.1 + len);
+                }
+                abi::OP_WRITE
+                    if writable && cursor.exchange::<true>(offset, len, self.device, position) =>
+                {
+                    writes = (writes.0 + 1, writes.1 + len);
+                }
+                _ => break,
+            }
+            self.ring.send(abi::COMMIT_AND_FETCH_REQ, tag, len as i32);
+            news = later;
+        }
+        let shift = state.record.block_size.trailing_zeros();
+        session.count_many(Kind::Read, reads.0, reads.1 >> shift);
+        session.count_many(Kind::Write, writes.0, writes.1 >> shift);
+        news
     }
 
     #[inline]

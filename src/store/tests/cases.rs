@@ -165,3 +165,44 @@ fn a_damaged_store_is_refused_and_left_alone() {
         assert!(reopen(folder.path()).1.is_empty());
     }
 }
+
+#[test]
+fn a_cursor_reads_pages_that_exist_and_writes_only_the_trees_own() {
+    let folder = scratch();
+    let (_store, mut volume) = saved_volume(folder.path(), 1 << 30);
+    let file = tempfile::tempfile().unwrap();
+    file.write_all_at(&[9; 4096], 0).unwrap();
+    let read = |volume: &Volume, offset, len| {
+        let mut copied = vec![0; len as usize];
+        let done = volume.cursor().exchange::<false>(offset, len, &file, 4096);
+        done.then(|| {
+            file.read_exact_at(&mut copied, 4096)
+                .map(|()| copied)
+                .unwrap()
+        })
+    };
+    volume.write(0, &[1; 8192]).unwrap();
+    assert_eq!(read(&volume, 3584, 1024), None);
+    for hole in [8192, 1 << 22, 1 << 32, 1 << 42] {
+        assert_eq!(read(&volume, hole, 512), None);
+    }
+
+    // Each of these writes leaves the sharing to one level further down.
+    let frozen = volume.freeze(MAX_SIZE);
+    for elsewhere in [1 << 42, 1 << 32, 1 << 22, 4096, 0] {
+        assert_eq!(read(&volume, 512, 512), Some(vec![1; 512]));
+        assert!(!volume.cursor().exchange::<true>(512, 512, &file, 0));
+        volume.write(elsewhere, &[2; 512]).unwrap();
+    }
+    let mut cursor = volume.cursor();
+    for offset in [512, (1 << 32) + 512, (1 << 42) + 512] {
+        assert!(cursor.exchange::<true>(offset, 512, &file, 0));
+        assert_eq!(
+            bytes(&volume, offset - 1, 513),
+            [&[2][..], &[9; 512]].concat()
+        );
+    }
+    let mut old = [0; 4096];
+    frozen.read(0, &mut old);
+    assert_eq!(old, [1; 4096]);
+}
