@@ -48,7 +48,7 @@ impl Disk {
 }
 
 impl Session<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn state(&self) -> &State {
         match &self.guard {
             Guard::Shared(state) => state,

@@ -6,19 +6,29 @@ pub const PAGE: usize = 4096;
 /// From this length on, a destination is too large to be worth its place in the caches.
 pub const LONG: usize = 64 << 10;
 
+/// The least length at which this CPU gets our own copy, without and with streaming.
+#[cfg(target_arch = "x86_64")]
+static SHORTEST_OWN: std::sync::LazyLock<[usize; 2]> = std::sync::LazyLock::new(|| {
+    match (
+        is_x86_feature_detected!("avx2"),
+        is_x86_feature_detected!("ermsb"),
+    ) {
+        (false, _) => [usize::MAX; 2],
+        (true, true) => [usize::MAX, LONG],
+        (true, false) => [PAGE; 2],
+    }
+});
+
 /// Like `ptr::copy_nonoverlapping`. With `STREAM` a long destination goes past the caches, which suits
 /// bytes that will not be read soon.
 ///
 /// # Safety
 /// As for `ptr::copy_nonoverlapping`.
-#[inline]
+#[inline(always)]
 pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= PAGE
-        && is_x86_feature_detected!("avx2")
-        && (STREAM && len >= LONG || !is_x86_feature_detected!("ermsb"))
-    {
-        // SAFETY: the CPU has AVX2, and the caller vouches for the rest.
+    if len >= SHORTEST_OWN[usize::from(STREAM)] {
+        // SAFETY: no slice is that long unless the CPU has AVX2, and the caller vouches for the rest.
         return unsafe {
             match len {
                 PAGE => copy_page_avx2(from, to),
@@ -109,7 +119,23 @@ unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize
 
 #[cfg(test)]
 mod tests {
-    use super::{LONG, PAGE, copy};
+    use super::*;
+
+    type Copier = unsafe fn(*const u8, *mut u8, usize);
+
+    /// Also those that `copy` does not choose on this CPU.
+    fn copiers(len: usize) -> Vec<Copier> {
+        let mut copiers: Vec<Copier> = vec![copy::<false>, copy::<true>];
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            copiers.push(copy_avx2::<false>);
+            if len == PAGE {
+                // SAFETY: the CPU has AVX2, and the test asks for `PAGE` bytes.
+                copiers.push(|from, to, _| unsafe { copy_page_avx2(from, to) });
+            }
+        }
+        copiers
+    }
 
     #[test]
     fn every_alignment_and_length_is_copied_exactly() {
@@ -123,7 +149,7 @@ mod tests {
             (32, LONG + 1023),
             (63, LONG + 1055),
         ] {
-            for copier in [copy::<false>, copy::<true>] {
+            for copier in copiers(len) {
                 let mut copied = vec![0; 2 * LONG];
                 // SAFETY: both vectors have room for `len` bytes from where the pointers are.
                 unsafe { copier(source[3..].as_ptr(), copied[start..].as_mut_ptr(), len) };

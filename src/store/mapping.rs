@@ -73,7 +73,7 @@ impl Mapping {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn chunk(&self, page: Page) -> &Chunk {
         // SAFETY: the table has an entry for every page number, and zeros are a valid `Chunk`.
         unsafe {
@@ -120,7 +120,7 @@ impl Mapping {
     }
 
     /// `len` bytes that start `offset` bytes into `page` and may run on into the pages after it.
-    #[inline]
+    #[inline(always)]
     fn bytes(&self, page: Page, offset: usize, len: usize) -> *mut u8 {
         let chunk = self.chunk(page).pages.load(Acquire);
         let start = (page % CHUNK_PAGES) as usize * PAGE + offset % PAGE;
@@ -131,7 +131,7 @@ impl Mapping {
         chunk.wrapping_add(start)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn node(&self, page: Page) -> &Node {
         // SAFETY: a whole, aligned, mapped page that lives as long as `self`; any bits are valid atomics.
         unsafe { &*self.bytes(page, 0, PAGE).cast() }
@@ -144,7 +144,7 @@ impl Mapping {
     }
 
     /// How many nodes and roots name a page. It is not in the file.
-    #[inline]
+    #[inline(always)]
     pub fn references(&self, page: Page) -> &AtomicU32 {
         let counts = self.chunk(page).counts.load(Acquire);
         assert!(!counts.is_null(), "outside the pool");
@@ -152,7 +152,7 @@ impl Mapping {
         unsafe { &*counts.add((page % CHUNK_PAGES) as usize) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, page: Page, offset: usize, buffer: &mut [u8]) {
         // SAFETY: `bytes` checked the source, and no reference such as `buffer` points into a data page.
         unsafe {
@@ -164,7 +164,7 @@ impl Mapping {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, page: Page, offset: usize, data: &[u8]) {
         // SAFETY: `bytes` checked the destination, and no reference such as `data` points into a data page.
         unsafe {

@@ -64,7 +64,7 @@ pub fn child(map: &Mapping, node: Page, index: usize) -> Page {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn is_own(map: &Mapping, page: Page) -> bool {
     page != HOLE && map.references(page).load(Acquire) == 1
 }

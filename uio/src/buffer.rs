@@ -64,7 +64,7 @@ impl<'a> Buffer<'a> {
     /// Ends the use of the buffer. The kernel reuses data pages without clearing them, so this zeroes
     /// whatever the initiator could see and the handler has not filled.
     #[inline]
-    pub fn finish(mut self, status: Status) -> Completion {
+    pub fn finish(self, status: Status) -> Completion {
         if self.remaining == 0 || status == Status::CheckCondition {
             return Completion {
                 status,
@@ -72,14 +72,15 @@ impl<'a> Buffer<'a> {
             };
         }
         let read_len = (self.len - self.remaining) as u32;
-        self.zero_rest();
+        zero(self.region, self.current, self.later);
         Completion { status, read_len }
     }
+}
 
-    #[cold]
-    fn zero_rest(&mut self) {
-        while self.remaining > 0 {
-            self.take(usize::MAX).fill(0);
-        }
+/// Takes the buffer's parts, so that the fast path can keep them in registers.
+#[cold]
+fn zero(region: &mut Region, current: Segment, later: std::slice::Iter<Segment>) {
+    for &Segment { offset, len } in std::iter::once(&current).chain(later) {
+        region.owned(offset, len).fill(0);
     }
 }

@@ -339,6 +339,7 @@ impl Ring {
 }
 
 #[cold]
+#[inline(never)]
 fn copy_odd_cdb(cdb: &[u8], into: &mut [u8; CDB_LEN]) {
     let len = cdb.len().min(CDB_LEN);
     into.fill(0);
