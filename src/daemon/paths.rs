@@ -242,9 +242,9 @@ impl Plugged {
             // It existed before it was connected, and udev has seen it then.
             Uevents::announce_change(&device, deadline)?;
         } else {
-            // Tuning is slow, and so is udev: they go side by side.
+            // Tuning is slow, and so is udev: they go side by side. Only the second try has to succeed.
             if from_kernel.await_device(&device, deadline) {
-                device.tune(&QUEUE_SETTINGS)?;
+                let _ = device.tune(&QUEUE_SETTINGS);
             }
             if !when_ready.await_device(&device, deadline) {
                 log::warn!(
