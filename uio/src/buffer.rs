@@ -1,7 +1,7 @@
 //! A command's data, as a cursor over pieces that may be split at any byte.
 
 use crate::region::Region;
-use crate::ring::{Completion, Status};
+use crate::ring::{Command, Completion, Status};
 
 /// One iovec, already checked to lie in the data area.
 #[derive(Debug, Clone, Copy)]
@@ -15,14 +15,14 @@ pub struct Buffer<'a> {
     region: &'a mut Region,
     current: Segment,
     later: std::slice::Iter<'a, Segment>,
-    len: usize,
+    command: &'a Command,
     remaining: usize,
 }
 
 impl<'a> Buffer<'a> {
     #[inline]
-    pub(crate) fn new(region: &'a mut Region, segments: &'a [Segment], len: usize) -> Self {
-        let mut later = segments.iter();
+    pub(crate) fn new(region: &'a mut Region, command: &'a Command) -> Self {
+        let mut later = command.segments.iter();
         let current = later
             .next()
             .copied()
@@ -31,8 +31,8 @@ impl<'a> Buffer<'a> {
             region,
             current,
             later,
-            len,
-            remaining: len,
+            command,
+            remaining: command.len,
         }
     }
 
@@ -71,9 +71,28 @@ impl<'a> Buffer<'a> {
                 read_len: 0,
             };
         }
-        let read_len = (self.len - self.remaining) as u32;
+        let read_len = (self.command.len - self.remaining) as u32;
         zero(self.region, self.current, self.later);
         Completion { status, read_len }
+    }
+
+    /// As [`finish`](Self::finish), but the reply is the first `len` bytes, however many were taken, and
+    /// they travel with a CHECK CONDITION too. The handler must have filled them. The rest is zeroed.
+    pub fn finish_with_data(self, status: Status, len: usize) -> Completion {
+        let len = len.min(self.command.len);
+        let mut rest = Buffer::new(self.region, self.command);
+        if len == 0 {
+            return rest.finish(status);
+        }
+        let mut skipped = 0;
+        while skipped < len {
+            skipped += rest.take(len - skipped).len();
+        }
+        zero(rest.region, rest.current, rest.later);
+        Completion {
+            status,
+            read_len: len as u32,
+        }
     }
 }
 

@@ -12,8 +12,8 @@ use crate::region::Region;
 pub struct Command {
     id: u16,
     cdb: [u8; CDB_LEN],
-    segments: Vec<Segment>,
-    len: usize,
+    pub(crate) segments: Vec<Segment>,
+    pub(crate) len: usize,
 }
 
 impl Default for Command {
@@ -76,7 +76,7 @@ pub enum Status {
 #[derive(Debug)]
 pub struct Completion {
     pub(crate) status: Status,
-    /// Zero when the whole buffer counts.
+    /// Zero for the kernel's default: no data with a CHECK CONDITION, and otherwise the whole buffer.
     pub(crate) read_len: u32,
 }
 
@@ -291,7 +291,7 @@ impl Ring {
     /// The data of a command that this ring yielded and that is not yet complete.
     #[inline]
     pub fn buffer<'a>(&'a mut self, command: &'a Command) -> Buffer<'a> {
-        Buffer::new(&mut self.region, &command.segments, command.len)
+        Buffer::new(&mut self.region, command)
     }
 
     /// Completes any outstanding command. The kernel sees it at the next doorbell. `sense` counts

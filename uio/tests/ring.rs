@@ -43,6 +43,53 @@ fn a_short_reply_is_measured_and_the_rest_zeroed() {
 }
 
 #[test]
+fn a_check_condition_carries_the_bytes_it_names_and_no_others() {
+    for (taken, len, sent) in [
+        (512, 40, 40),
+        (63, 63, 63),
+        (300, 100, 100),
+        (512, 512, 512),
+        (512, 999, 512),
+    ] {
+        let mut kernel = Kernel::new(1000, 4096);
+        kernel.submit(&[0x28; 10], &[], &[63, 449]);
+        let command = next_command(&mut kernel);
+        let mut buffer = kernel.ring().buffer(&command);
+        buffer.take(63).fill(7);
+        buffer.take(taken - 63).fill(7);
+        let completion = buffer.finish_with_data(Status::CheckCondition, len);
+        kernel
+            .ring()
+            .complete(&command, completion, &[3; SENSE_LEN])
+            .unwrap();
+        let reply = kernel.reap().remove(0);
+        assert_eq!(
+            (reply.status, reply.sense[0], reply.read_len),
+            (2, 3, Some(sent as u32))
+        );
+        assert_eq!(reply.data, [vec![7; sent], vec![0; 512 - sent]].concat());
+    }
+}
+
+#[test]
+fn a_reply_of_no_bytes_shows_no_stale_byte() {
+    for status in [Status::Good, Status::CheckCondition] {
+        let mut kernel = Kernel::new(1000, 4096);
+        kernel.submit(&[0x28; 10], &[], &[63, 449]);
+        let command = next_command(&mut kernel);
+        let completion = kernel.ring().buffer(&command).finish_with_data(status, 0);
+        kernel
+            .ring()
+            .complete(&command, completion, &NO_SENSE)
+            .unwrap();
+        let reply = kernel.reap().remove(0);
+        // Without a length, the kernel sends no data with a CHECK CONDITION and all of it otherwise.
+        assert_eq!(reply.read_len, None);
+        assert!(status == Status::CheckCondition || reply.data == [0; 512]);
+    }
+}
+
+#[test]
 fn a_busy_command_shows_no_stale_byte() {
     let mut kernel = Kernel::new(1000, 4096);
     kernel.submit(&[0x28; 10], &[], &[512]);
