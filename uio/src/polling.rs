@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 const MOST_MISSES: u32 = 8;
 /// A poll lasts this many times as long as the work before it. An initiator's answer takes microseconds
 /// on a real CPU and a hundred times that on an emulated one, so no fixed time suits both.
-const PATIENCE: u32 = 32;
+const TIMEOUT_FACTOR: u32 = 32;
 
 /// An adaptive poller. A sleep and its wake-up cost more than a command does, so it spins while
 /// commands follow each other closely, and backs off exponentially when they do not.
@@ -30,7 +30,7 @@ impl Polling {
         }
     }
 
-    /// Call it before each batch.
+    /// Call it before each batch, for [`poll`](Self::poll). [`poll_after`](Self::poll_after) needs no such call.
     #[inline]
     pub fn start_work(&mut self) {
         if !self.longest.is_zero() {
@@ -41,14 +41,20 @@ impl Polling {
     /// Whether `has_work` came true in time. If not, the caller sleeps.
     #[inline]
     pub fn poll(&mut self, has_work: impl FnMut() -> bool) -> bool {
-        !self.longest.is_zero() && self.spin(has_work)
+        self.poll_after(self.working_since, has_work)
     }
 
-    fn deadline(&self, now: Instant) -> Instant {
-        now + ((now - self.working_since) * PATIENCE).min(self.longest)
+    /// As [`poll`](Self::poll), for a caller that has read the clock itself at the start of the batch.
+    #[inline]
+    pub fn poll_after(&mut self, work_began: Instant, has_work: impl FnMut() -> bool) -> bool {
+        !self.longest.is_zero() && self.spin(work_began, has_work)
     }
 
-    fn spin(&mut self, mut has_work: impl FnMut() -> bool) -> bool {
+    fn deadline(&self, work_began: Instant, now: Instant) -> Instant {
+        now + ((now - work_began) * TIMEOUT_FACTOR).min(self.longest)
+    }
+
+    fn spin(&mut self, work_began: Instant, mut has_work: impl FnMut() -> bool) -> bool {
         if has_work() {
             return true;
         }
@@ -56,7 +62,7 @@ impl Polling {
             self.waits_to_skip -= 1;
             return false;
         }
-        let deadline = self.deadline(Instant::now());
+        let deadline = self.deadline(work_began, Instant::now());
         loop {
             // The kernel finishes our completions in a worker thread, often on this very CPU.
             std::thread::yield_now();
@@ -104,10 +110,19 @@ mod tests {
     fn a_poll_grows_with_the_work_before_it_up_to_the_limit() {
         let polling = on_any_machine(Duration::from_millis(1));
         let window_after = |micros| {
-            let now = polling.working_since + Duration::from_micros(micros);
-            (polling.deadline(now) - now).as_micros()
+            let began = Instant::now();
+            let now = began + Duration::from_micros(micros);
+            (polling.deadline(began, now) - now).as_micros()
         };
         assert_eq!((window_after(2), window_after(200)), (64, 1000));
+    }
+
+    #[test]
+    fn a_poll_is_timed_from_the_start_that_the_caller_gives() {
+        let longest = Duration::from_millis(20);
+        let (mut polling, now) = (on_any_machine(longest), Instant::now());
+        assert!(!polling.poll_after(now - longest, || false));
+        assert!(now.elapsed() >= longest);
     }
 
     #[test]
