@@ -142,7 +142,7 @@ impl Backstore {
 
     /// Waits out the moment between the kernel's announcement of a backstore and the end of its set-up.
     pub fn await_enabled(&self) -> Result<(), Error> {
-        patiently(Errno::EAGAIN, || match self.read("enable")?.as_str() {
+        retry_while(Errno::EAGAIN, || match self.read("enable")?.as_str() {
             "0" => Err(Error::at(&self.folder().join("enable"))(Errno::EAGAIN)),
             _ => Ok(()),
         })
@@ -183,7 +183,7 @@ impl Backstore {
 }
 
 /// Repeats an operation for a few seconds while it fails with an error that is known to pass.
-pub(crate) fn patiently<T>(
+pub(crate) fn retry_while<T>(
     passing: Errno,
     mut attempt: impl FnMut() -> Result<T, Error>,
 ) -> Result<T, Error> {

@@ -12,7 +12,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::abi::{CDB_LEN, SENSE_LEN};
 use crate::buffer::Buffer;
-use crate::configfs::{Backstore, patiently};
+use crate::configfs::{Backstore, retry_while};
 use crate::error::Error;
 use crate::region::Region;
 use crate::ring::{Command, Completion, Entry, Ring};
@@ -62,7 +62,7 @@ impl Device {
         backstore.await_enabled()?;
         let path = PathBuf::from(format!("/dev/uio{}", backstore.minor));
         // A handler that has just been killed holds the device until the kernel has cleaned up after it.
-        let file = patiently(Errno::EBUSY, || {
+        let file = retry_while(Errno::EBUSY, || {
             File::options()
                 .read(true)
                 .write(true)

@@ -4,6 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 /// The ring holds something that the kernel would never write. It stays unusable until it is reset.
+///
+/// [`Ring::complete`](crate::Ring::complete) also refuses a stale command with it, which harms nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("corrupt command ring: {0}")]
 pub struct Corruption(pub(crate) &'static str);

@@ -23,6 +23,7 @@ mod device;
 mod error;
 pub mod mock;
 pub mod netlink;
+mod outstanding;
 mod polling;
 mod priority;
 mod region;

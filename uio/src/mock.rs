@@ -145,6 +145,16 @@ impl Kernel {
         self.push(header::OP_TASK_MANAGEMENT, entry);
     }
 
+    /// Empties the ring and forgets the commands in flight, as [`Device::reset`](crate::Device::reset) does.
+    pub fn reset(&mut self) {
+        (self.head, self.reaped) = (0, 0);
+        self.in_flight.clear();
+        for word in [mailbox::HEAD, mailbox::TAIL] {
+            self.region.shared_word(word).store(0, Release);
+        }
+        self.ring.rewind();
+    }
+
     fn pad_for(&mut self, len: usize) {
         if self.size - self.head < len {
             self.push(header::OP_PAD, vec![0; self.size - self.head]);

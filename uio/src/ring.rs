@@ -5,25 +5,34 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use crate::abi::{CDB_LEN, SENSE_LEN, header, mailbox, request, response, task_management};
 use crate::buffer::{Buffer, Segment};
 use crate::error::{Corruption, Error};
+use crate::outstanding::{Outstanding, Serial, UNISSUED};
 use crate::region::Region;
 
 /// A request, copied out of the ring. Reuse one for every command, and clone it to hold a command back.
 #[derive(Debug, Clone)]
 pub struct Command {
+    serial: Serial,
     id: u16,
     cdb: [u8; CDB_LEN],
     pub(crate) segments: Vec<Segment>,
     pub(crate) len: usize,
 }
 
+/// Stands in for a stale command, whose pages may be another command's or nobody's.
+static NO_DATA: Command = Command {
+    serial: UNISSUED,
+    id: 0,
+    cdb: [0; CDB_LEN],
+    segments: Vec::new(),
+    len: 0,
+};
+
 impl Default for Command {
     fn default() -> Self {
         // Room for 1 MiB in single pages, so that no usual command allocates.
         Command {
-            id: 0,
-            cdb: [0; CDB_LEN],
             segments: Vec::with_capacity(256),
-            len: 0,
+            ..NO_DATA.clone()
         }
     }
 }
@@ -91,7 +100,7 @@ pub struct Ring {
     /// The next entry to read. It runs ahead of the tail while commands are outstanding.
     cursor: usize,
     tail: usize,
-    outstanding: usize,
+    outstanding: Outstanding,
 }
 
 #[inline]
@@ -127,13 +136,14 @@ impl Ring {
             head_reads: 0,
             cursor: tail,
             tail,
-            outstanding: 0,
+            outstanding: Outstanding::new(),
         })
     }
 
     /// Follows the kernel's `reset_ring`, which empties the ring and ends every outstanding command.
     pub(crate) fn rewind(&mut self) {
-        (self.head, self.cursor, self.tail, self.outstanding) = (0, 0, 0, 0);
+        (self.head, self.cursor, self.tail) = (0, 0, 0);
+        self.outstanding.clear();
     }
 
     #[inline]
@@ -206,12 +216,15 @@ impl Ring {
                     return Err(Corruption("the head lies outside the ring"));
                 }
                 (self.head, self.head_reads) = (head, self.head_reads + 1);
+                self.outstanding.reserve();
             }
             let (operation, len) = self.header_at(self.cursor)?;
             if operation == header::OP_COMMAND {
-                self.read_command(len, command)?;
+                // Half overwritten, it is no longer the command that it was.
+                self.read_command(len, command)
+                    .inspect_err(|_| command.serial = UNISSUED)?;
                 self.cursor = self.after(self.cursor, len);
-                self.outstanding += 1;
+                command.serial = self.outstanding.add();
                 return Ok(Some(Entry::Command));
             }
             if let Some(request) = self.pass_other(operation, len)? {
@@ -282,20 +295,25 @@ impl Ring {
             _ => entry[header::USER_FLAGS] |= header::FLAG_UNKNOWN_OP,
         }
         self.cursor = self.after(self.cursor, len);
-        if self.outstanding == 0 {
+        if self.outstanding.is_empty() {
             self.publish_tail(self.cursor);
         }
         Ok(found)
     }
 
-    /// The data of a command that this ring yielded and that is not yet complete.
+    /// The data of a command that this ring yielded and that is not yet complete. A stale command has
+    /// none: one that is complete, even through a clone, or is from before a reset or from another ring.
     #[inline]
     pub fn buffer<'a>(&'a mut self, command: &'a Command) -> Buffer<'a> {
-        Buffer::new(&mut self.region, command)
+        let outstanding = self.outstanding.contains(command.serial);
+        Buffer::new(
+            &mut self.region,
+            if outstanding { command } else { &NO_DATA },
+        )
     }
 
     /// Completes any outstanding command. The kernel sees it at the next doorbell. `sense` counts
-    /// only with [`Status::CheckCondition`].
+    /// only with [`Status::CheckCondition`]. A stale command is an error, and leaves the ring as it was.
     #[inline(always)]
     pub fn complete(
         &mut self,
@@ -303,8 +321,8 @@ impl Ring {
         completion: Completion,
         sense: &[u8; SENSE_LEN],
     ) -> Result<(), Corruption> {
-        if self.outstanding == 0 {
-            return Err(Corruption("a completion has no command"));
+        if !self.outstanding.remove(command.serial) {
+            return Err(Corruption("a completion names no outstanding command"));
         }
         let mut tail = self.tail;
         let len = loop {
@@ -328,8 +346,7 @@ impl Ring {
         if completion.status == Status::CheckCondition {
             entry[response::SENSE..].copy_from_slice(sense);
         }
-        self.outstanding -= 1;
-        self.publish_tail(if self.outstanding == 0 {
+        self.publish_tail(if self.outstanding.is_empty() {
             self.cursor
         } else {
             self.after(tail, len)

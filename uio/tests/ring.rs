@@ -119,6 +119,55 @@ fn an_abort_passes_a_held_command() {
 }
 
 #[test]
+fn a_stale_command_has_no_data_and_cannot_be_completed() {
+    fn read(kernel: &mut Kernel) -> Command {
+        kernel.submit(&[0x28; 10], &[], &[512]);
+        next_command(kernel)
+    }
+    let stale_commands: [fn(&mut Kernel) -> Command; 5] = [
+        |_| Command::default(),
+        |_| read(&mut Kernel::new(1000, 4096)),
+        |kernel| {
+            let command = read(kernel);
+            answer(kernel, &command.clone(), 512, Status::Good);
+            command
+        },
+        |kernel| {
+            let (held, passing) = (read(kernel), read(kernel));
+            answer(kernel, &held, 512, Status::Good);
+            answer(kernel, &passing, 512, Status::Good);
+            held
+        },
+        |kernel| {
+            let (held, _) = (read(kernel), read(kernel));
+            kernel.reset();
+            held
+        },
+    ];
+    for make_stale in stale_commands {
+        let mut kernel = Kernel::new(1000, 4096);
+        let stale = make_stale(&mut kernel);
+        kernel.reap();
+        // This one has the stale command's pages.
+        let id = kernel.submit(&[0x2A; 10], &[5; 512], &[512]);
+        let current = next_command(&mut kernel);
+        let buffer = kernel.ring().buffer(&stale);
+        assert_eq!(buffer.remaining(), 0);
+        let completion = buffer.finish(Status::Good);
+        assert!(
+            kernel
+                .ring()
+                .complete(&stale, completion, &NO_SENSE)
+                .is_err()
+        );
+        assert!(kernel.reap().is_empty());
+        assert_eq!(kernel.ring().buffer(&current).take(512), [5; 512]);
+        answer(&mut kernel, &current, 512, Status::Good);
+        assert_eq!(kernel.reap()[0].id, id);
+    }
+}
+
+#[test]
 fn an_unknown_entry_is_flagged_and_skipped() {
     let mut kernel = Kernel::new(1000, 4096);
     kernel.abort(&[], false);
