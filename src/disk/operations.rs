@@ -174,8 +174,11 @@ impl Disk {
         let replaced = self.change(|state| -> Result<Frozen> {
             state.require_data()?;
             let (snapshot, replaced) = (state.open_snapshot(tag)?, state.volume.freeze(0));
-            state.volume.roll_to(&snapshot);
-            state.settle();
+            if state.record.options.is_volatile() {
+                state.volume.roll_to_durably(&snapshot);
+            } else {
+                state.volume.roll_to(&snapshot);
+            }
             state.upheavals += 1;
             state.announce(Attention::MediumChanged);
             Ok(replaced)

@@ -137,6 +137,14 @@ impl Mapping {
         unsafe { &*self.bytes(page, 0, PAGE).cast() }
     }
 
+    /// Sets the first two entries of a node with one store. Nothing else may be using them meanwhile.
+    pub fn store_pair(&self, node: Page, page: Page) {
+        // SAFETY: as in `node`. Atomics of two sizes may share bytes if their accesses never race, and the
+        // only caller holds the node, its own anchor, through `&mut Volume`.
+        let pair = unsafe { AtomicU64::from_ptr(self.bytes(node, 0, 8).cast()) };
+        pair.store(u64::from(page) << 32 | u64::from(page), Release);
+    }
+
     /// The second half of a page, as counters. `node`'s users keep to the first half of such a page.
     pub fn counters(&self, page: Page) -> &[AtomicU64; PAGE / 16] {
         // SAFETY: as in `node`.

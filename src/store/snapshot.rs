@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::pool::Pool;
 use super::tree::{ROOT_LEVEL, Tree};
 use super::volume::{Root, Volume};
-use super::{PAGE_SIZE, Page, manifest};
+use super::{PAGE_SIZE, Page, manifest, step};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -143,15 +143,36 @@ impl Volume {
 
     /// Makes the disk read as `instant`, which is of the same pool.
     pub fn roll_to(&mut self, instant: &Frozen) {
+        let mut editor = self.editor();
+        editor.share(self.slot(Root::Live), self.root_of(instant), ROOT_LEVEL);
+        editor.allocator.trim();
+        drop(editor);
+        self.pages = instant.pages;
+    }
+
+    /// As `roll_to` and then `flush`, but a kill leaves both done or neither.
+    pub fn roll_to_durably(&mut self, instant: &Frozen) {
+        const { assert!(Root::Live as usize == 0 && Root::Flushed as usize == 1) };
+        let root = self.root_of(instant);
+        let replaced = [Root::Live, Root::Flushed].map(|slot| self.tree(slot).root);
+        let mut allocator = self.pool.allocator();
+        allocator.retain(root);
+        allocator.retain(root);
+        self.pool.map.store_pair(self.anchor, root);
+        step();
+        self.pages = instant.pages;
+        for old in replaced {
+            allocator.release(old, ROOT_LEVEL);
+        }
+        allocator.trim();
+    }
+
+    fn root_of(&self, instant: &Frozen) -> Page {
         assert!(
             Arc::ptr_eq(&self.pool, &instant.pool),
             "an instant of another pool"
         );
-        let mut editor = self.editor();
-        editor.share(self.slot(Root::Live), instant.root, ROOT_LEVEL);
-        editor.allocator.trim();
-        drop(editor);
-        self.pages = instant.pages;
+        instant.root
     }
 
     /// A new volume in this one's pool that reads as `instant`. It exists on file once it is saved.

@@ -55,6 +55,7 @@ pub enum Operation {
     Snapshot,
     DropSnapshot,
     Rollback,
+    DurableRollback,
     Clone {
         from_snapshot: bool,
     },
@@ -90,6 +91,7 @@ pub fn operations(most: usize) -> impl Strategy<Value = Vec<(Operation, usize)>>
         3 => Just(Operation::Snapshot),
         1 => Just(Operation::DropSnapshot),
         2 => Just(Operation::Rollback),
+        2 => Just(Operation::DurableRollback),
         2 => any::<bool>().prop_map(|from_snapshot| Operation::Clone { from_snapshot }),
         2 => Just(Operation::Resize),
         1 => Just(Operation::Delete),
@@ -270,6 +272,11 @@ impl<'a> World<'a> {
                 volume.roll_to(&volume.open_snapshot(&tag).unwrap());
                 plain.live = plain.snapshots[&tag].clone();
             }
+            (Operation::DurableRollback, Some(tag)) => {
+                volume.roll_to_durably(&volume.open_snapshot(&tag).unwrap());
+                plain.live = plain.snapshots[&tag].clone();
+                plain.flushed = plain.live.clone();
+            }
             (Operation::Clone { from_snapshot }, tag) => {
                 let (instant, live) = match tag.filter(|_| *from_snapshot) {
                     Some(tag) => (
@@ -296,7 +303,13 @@ impl<'a> World<'a> {
                     "the rebuilt count of pages"
                 );
             }
-            (Operation::Create | Operation::DropSnapshot | Operation::Rollback, _) => {}
+            (
+                Operation::Create
+                | Operation::DropSnapshot
+                | Operation::Rollback
+                | Operation::DurableRollback,
+                _,
+            ) => {}
         }
     }
 }
