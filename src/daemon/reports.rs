@@ -16,10 +16,18 @@ impl Entry {
         let state = self.disk.state();
         let (record, volume, options) = (&state.record, &state.volume, &state.record.options);
         let identity = identity(record, self.backstore.as_ref());
-        let (used, own) = (volume.used_bytes(), volume.own_bytes());
+        let own_bytes = |tag| {
+            let mut survey = crate::store::Survey::default();
+            loop {
+                if let Some(bytes) = volume.survey(tag, &mut survey) {
+                    return bytes;
+                }
+            }
+        };
+        let (used, own) = (volume.used_bytes(), own_bytes(None));
         let link = Link(record.name.clone());
         let snapshots = volume.snapshots().iter().map(|snapshot| {
-            let (used, own) = volume.snapshot_memory(snapshot);
+            let (used, own) = (snapshot.used_bytes(), own_bytes(Some(&snapshot.tag)));
             SnapshotReport {
                 name: format!("{}@{}", record.name, snapshot.tag),
                 tag: snapshot.tag.clone(),

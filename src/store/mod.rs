@@ -14,6 +14,7 @@ mod mapping;
 mod pool;
 mod recover;
 mod snapshot;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -23,6 +24,7 @@ pub use budget::Budget;
 pub use mapping::{Pieces, Window};
 pub use recover::{Found, Store};
 pub use snapshot::Frozen;
+pub use survey::Survey;
 pub use volume::Volume;
 
 /// The unit of allocation.

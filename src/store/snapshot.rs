@@ -21,7 +21,14 @@ pub struct Snapshot {
     pub(super) pages: u64,
 }
 
-/// One instant of a disk, readable without its gate for as long as this is held.
+impl Snapshot {
+    /// The memory that it refers to, its tree included.
+    pub fn used_bytes(&self) -> u64 {
+        self.pages * PAGE_SIZE
+    }
+}
+
+/// One instant of a disk, readable without the disk's lock for as long as this is held.
 pub struct Frozen {
     pool: Arc<Pool>,
     root: Page,
@@ -74,33 +81,17 @@ impl Volume {
         self.frozen(self.tree(Root::Live).root, self.pages, size)
     }
 
+    pub(super) fn snapshot(&self, tag: &str) -> Option<&Snapshot> {
+        self.snapshots.iter().find(|snapshot| snapshot.tag == tag)
+    }
+
     pub fn open_snapshot(&self, tag: &str) -> Option<Frozen> {
-        let snapshot = self.snapshots.iter().find(|snapshot| snapshot.tag == tag)?;
+        let snapshot = self.snapshot(tag)?;
         Some(self.frozen(snapshot.root, snapshot.pages, snapshot.size))
     }
 
     pub fn snapshots(&self) -> &[Snapshot] {
         &self.snapshots
-    }
-
-    /// The memory that a snapshot refers to, and the part that deleting it would free.
-    pub fn snapshot_memory(&self, snapshot: &Snapshot) -> (u64, u64) {
-        (
-            snapshot.pages * PAGE_SIZE,
-            Tree {
-                map: &self.pool.map,
-                root: snapshot.root,
-            }
-            .own_pages()
-                * PAGE_SIZE,
-        )
-    }
-
-    /// The part of `used_bytes` that no snapshot or clone shares.
-    pub fn own_bytes(&self) -> u64 {
-        self.tree(Root::Live)
-            .own_pages_beside(self.tree(Root::Flushed).root)
-            * PAGE_SIZE
     }
 
     pub fn add_snapshot(&mut self, tag: &str, size: u64, disk: &impl Serialize) -> io::Result<()> {

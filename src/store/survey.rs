@@ -39,7 +39,11 @@ impl Walk<'_> {
             return false;
         }
         let (map, stride) = (self.map, span(level - 1));
-        let twin = if is_own(map, twin) && node != twin { twin } else { HOLE };
+        let twin = if is_own(map, twin) && node != twin {
+            twin
+        } else {
+            HOLE
+        };
         let first = (self.survey.next.saturating_sub(base) / stride) as usize;
         self.survey.pages += u64::from(base >= self.survey.next);
         for (index, entry) in map.node(node).iter().enumerate().skip(first) {
@@ -66,12 +70,20 @@ impl Volume {
     /// A snapshot that is gone has none.
     pub fn survey(&self, snapshot_tag: Option<&str>, survey: &mut Survey) -> Option<u64> {
         let (root, twin, most) = match snapshot_tag {
-            None => (self.tree(Root::Live).root, self.tree(Root::Flushed).root, self.pages),
-            Some(tag) => self
-                .snapshot(tag)
-                .map_or((HOLE, HOLE, 0), |snapshot| (snapshot.root, HOLE, snapshot.pages)),
+            None => (
+                self.tree(Root::Live).root,
+                self.tree(Root::Flushed).root,
+                self.pages,
+            ),
+            Some(tag) => self.snapshot(tag).map_or((HOLE, HOLE, 0), |snapshot| {
+                (snapshot.root, HOLE, snapshot.pages)
+            }),
         };
-        let mut walk = Walk { map: &self.pool.map, survey, nodes_done: 0 };
+        let mut walk = Walk {
+            map: &self.pool.map,
+            survey,
+            nodes_done: 0,
+        };
         let done = !walk.counts(root, twin) || walk.visit(root, twin, ROOT_LEVEL, 0);
         done.then(|| std::mem::take(survey).pages.min(most) * PAGE_SIZE)
     }

@@ -265,36 +265,6 @@ impl<'a> Tree<'a> {
         })
     }
 
-    /// As `own_pages`, but what is shared with the tree at `twin` alone counts as well.
-    pub fn own_pages_beside(self, twin: Page) -> u64 {
-        /// `twin` is the twin's page in the same place, or a hole once that is shared with a third tree.
-        fn own(map: &Mapping, page: Page, twin: Page, level: u32) -> u64 {
-            let allowed = 1 + u32::from(page == twin);
-            if page == HOLE || map.references(page).load(Acquire) > allowed {
-                return 0;
-            }
-            let twin = if is_own(map, twin) && page != twin {
-                twin
-            } else {
-                HOLE
-            };
-            let below = |index| {
-                own(
-                    map,
-                    child(map, page, index),
-                    child(map, twin, index),
-                    level - 1,
-                )
-            };
-            1 + if level == 0 {
-                0
-            } else {
-                (0..FANOUT).map(below).sum()
-            }
-        }
-        own(self.map, self.root, twin, ROOT_LEVEL)
-    }
-
     /// Pages, nodes included.
     pub fn pages(self) -> u64 {
         count(self.map, self.root, ROOT_LEVEL, &|page| page != HOLE)

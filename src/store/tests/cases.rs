@@ -4,23 +4,10 @@ use std::path::Path;
 
 use scsi::StoreError;
 
-use super::{reopen, scratch};
+use super::{bytes, own_bytes, reopen, saved_volume, scratch};
 use crate::store::{Found, MAX_SIZE, Store, Volume};
 
 const MIB: u64 = 1 << 20;
-
-fn saved_volume(folder: &Path, limit: u64) -> (Store, Volume) {
-    let store = Store::new(folder, limit);
-    let volume = store.create("a").unwrap();
-    volume.save(&()).unwrap();
-    (store, volume)
-}
-
-fn bytes(volume: &Volume, offset: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0xEE; len];
-    volume.read(offset, &mut bytes);
-    bytes
-}
 
 fn fill(volume: &mut Volume) -> u64 {
     (0..)
@@ -93,7 +80,7 @@ fn a_thousand_snapshots_come_and_go_without_a_leak() {
     for round in 0..1000 {
         volume.add_snapshot("s", MIB, &()).unwrap();
         volume.write(round % 16 * 4096, &[2; 512]).unwrap();
-        assert_eq!(volume.own_bytes(), 5 * 4096);
+        assert_eq!(own_bytes(&volume, None), 5 * 4096);
         volume.remove_snapshot("s", &()).unwrap();
     }
     assert_eq!(store.budget.used_bytes(), used);
@@ -106,9 +93,9 @@ fn what_a_disk_shares_with_its_own_flushed_state_is_its_own() {
     let (_store, mut volume) = saved_volume(folder.path(), 1 << 30);
     volume.write(0, &[1; 65536]).unwrap();
     volume.flush();
-    assert_eq!(volume.own_bytes(), volume.used_bytes());
+    assert_eq!(own_bytes(&volume, None), volume.used_bytes());
     volume.write(0, &[2]).unwrap();
-    assert_eq!(volume.own_bytes(), volume.used_bytes());
+    assert_eq!(own_bytes(&volume, None), volume.used_bytes());
 }
 
 #[test]

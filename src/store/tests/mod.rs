@@ -2,12 +2,13 @@ mod cases;
 mod format_1;
 mod model;
 mod properties;
+mod survey;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Found, Store, Volume};
+use super::{Found, Store, Survey, Volume};
 
 thread_local! {
     static ON_STEP: RefCell<Option<Box<dyn FnMut()>>> = RefCell::new(None);
@@ -37,4 +38,26 @@ fn reopen(folder: &Path) -> (Store, BTreeMap<String, Volume>) {
     };
     let volumes = store.recover().unwrap().into_iter().map(whole).collect();
     (store, volumes)
+}
+
+fn saved_volume(folder: &Path, limit: u64) -> (Store, Volume) {
+    let store = Store::new(folder, limit);
+    let volume = store.create("a").unwrap();
+    volume.save(&()).unwrap();
+    (store, volume)
+}
+
+fn bytes(volume: &Volume, offset: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0xEE; len];
+    volume.read(offset, &mut bytes);
+    bytes
+}
+
+fn own_bytes(volume: &Volume, tag: Option<&str>) -> u64 {
+    let mut survey = Survey::default();
+    loop {
+        if let Some(bytes) = volume.survey(tag, &mut survey) {
+            return bytes;
+        }
+    }
 }

@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::model::{Bytes, Operation, World, contents, operations};
+use super::survey::check_surveys;
 use super::{ON_STEP, reopen, scratch};
 
 fn config(cases: u32) -> ProptestConfig {
@@ -49,6 +50,7 @@ proptest! {
             world.apply(operation, *choice);
             prop_assert!(contents(&world.volumes) == world.model, "after {operation:?}");
         }
+        check_surveys(&world.volumes);
         while !world.volumes.is_empty() {
             world.apply(&Operation::Delete, 0);
         }

@@ -8,7 +8,12 @@ use crate::store::{HOLE, MAX_SIZE, PAGE_SIZE, Page, Survey, Volume};
 fn pages_beneath(volume: &Volume, page: Page, level: u32, found: &mut HashSet<Page>) {
     if page != HOLE && found.insert(page) && level > 0 {
         for index in 0..1024 {
-            pages_beneath(volume, child(&volume.pool.map, page, index), level - 1, found);
+            pages_beneath(
+                volume,
+                child(&volume.pool.map, page, index),
+                level - 1,
+                found,
+            );
         }
     }
 }
