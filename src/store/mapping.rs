@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use super::copy::copy;
-use super::{HOLE, PAGE_SIZE, Page};
+use super::{HOLE, PAGE_SIZE, Page, lock};
 
 const PAGE: usize = PAGE_SIZE as usize;
 pub const CHUNK_PAGES: u32 = 1 << 18;
@@ -88,7 +88,7 @@ impl Mapping {
     /// Maps the next chunk, whether or not the file reaches that far yet, and returns its pages.
     /// The first is left out, so that pages with consecutive numbers are neighbours in memory too.
     pub fn grow(&self, file: &File) -> io::Result<Range<Page>> {
-        let mut mapped = self.mapped.lock().expect("no panic");
+        let mut mapped = lock(&self.mapped);
         if mapped.len() + 1 == CHUNKS {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -109,7 +109,7 @@ impl Mapping {
 
     /// Faults allocated pages in with one call, not one fault each.
     pub fn populate(&self, pages: Range<Page>) {
-        let mapped = self.mapped.lock().expect("no panic");
+        let mapped = lock(&self.mapped);
         let (chunk, _) = &mapped[(pages.start / CHUNK_PAGES) as usize];
         // Only an optimisation, which kernels before 5.14 lack.
         let _ = chunk.advise_range(

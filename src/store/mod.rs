@@ -20,6 +20,8 @@ mod tests;
 mod tree;
 mod volume;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use budget::Budget;
 pub use mapping::{Pieces, Window};
 pub use recover::{Found, Store};
@@ -38,6 +40,12 @@ pub const FORMAT: u32 = 1;
 type Page = u32;
 /// Page 0 is the pool's header, so in a tree it stands for a hole.
 const HOLE: Page = 0;
+
+/// A change that a panic cuts short can leak pages until the next start, but never frees one in use. So the
+/// other queues and clones of the pool go on.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Marks a moment at which the files differ from the moment before. Tests reopen the store at each.
 #[inline]

@@ -9,7 +9,7 @@ use byteorder::{ByteOrder, LittleEndian};
 
 use super::allocator::{Allocator, FreePages};
 use super::mapping::Mapping;
-use super::{Budget, FORMAT, PAGE_SIZE};
+use super::{Budget, FORMAT, PAGE_SIZE, lock};
 
 pub const FILE_NAME: &str = "pool";
 const MAGIC: &[u8; 8] = b"tcmu-mem";
@@ -50,7 +50,7 @@ impl Pool {
 
     /// The right to allocate, share and free pages.
     pub fn allocator(&self) -> Allocator<'_> {
-        Allocator::new(self, self.free.lock().expect("no panic"))
+        Allocator::new(self, lock(&self.free))
     }
 }
 
@@ -62,7 +62,6 @@ pub fn unknown_format(version: u64) -> io::Error {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.budget
-            .refund(self.free.get_mut().map_or(0, |free| free.in_use()));
+        self.budget.refund(lock(&self.free).in_use());
     }
 }

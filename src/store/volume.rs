@@ -166,7 +166,7 @@ impl Volume {
 
     /// Allocates whatever `overwrite` needs in a range. Past a limit it allocates nothing.
     pub fn reserve(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
-        let terms = if self.current == Root::Shadow {
+        let terms = if self.in_transaction() {
             Terms::Overdraft
         } else {
             Terms::Strict
@@ -264,6 +264,10 @@ impl Volume {
             ROOT_LEVEL,
         );
         (self.current, self.pages_before_transaction) = (Root::Shadow, self.pages);
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.current == Root::Shadow
     }
 
     /// Publishes the changes since `begin` with one store, unless they would stay beyond the daemon's limit.

@@ -1,10 +1,11 @@
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 
 use scsi::StoreError;
 
-use super::{bytes, own_bytes, reopen, saved_volume, scratch};
+use super::{ON_STEP, bytes, own_bytes, reopen, saved_volume, scratch};
 use crate::store::{Found, MAX_SIZE, Store, Volume};
 
 const MIB: u64 = 1 << 20;
@@ -192,4 +193,38 @@ fn a_cursor_reads_pages_that_exist_and_writes_only_the_trees_own() {
     let mut old = [0; 4096];
     frozen.read(0, &mut old);
     assert_eq!(old, [1; 4096]);
+}
+
+#[test]
+fn a_panic_at_any_step_of_a_write_spares_the_disk_and_its_clone() {
+    for fatal_step in 0.. {
+        let folder = scratch();
+        let (store, mut volume) = saved_volume(folder.path(), 1 << 30);
+        volume.write(0, &[1; 4096]).unwrap();
+        let instant = volume.freeze(MIB);
+        let mut clone = volume.clone_from(&instant, "b").unwrap();
+        volume.begin();
+        let mut steps = 0..fatal_step;
+        ON_STEP.set(Some(Box::new(move || {
+            if steps.next().is_none() {
+                resume_unwind(Box::new(()));
+            }
+        })));
+        let outcome = catch_unwind(AssertUnwindSafe(|| volume.write(0, &[2; 8192])));
+        ON_STEP.take();
+        assert!(volume.in_transaction());
+        volume.abort();
+        assert!(!volume.in_transaction());
+        clone.write(1, &[3]).unwrap();
+        volume.write(1, &[4]).unwrap();
+        assert_eq!(
+            [bytes(&clone, 0, 3), bytes(&volume, 0, 3)],
+            [[1, 3, 1], [1, 4, 1]]
+        );
+        drop((volume, clone, instant));
+        assert_eq!(store.budget.used_bytes(), 0);
+        if outcome.is_ok() {
+            return assert!(fatal_step > 5);
+        }
+    }
 }
