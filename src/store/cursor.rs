@@ -1,10 +1,9 @@
-//! The short way to single pages, for a whole batch of requests that the kernel copies.
+//! The fast path to single pages, for a whole batch of requests that the kernel copies.
 
 use std::fs::File;
-use std::sync::atomic::Ordering::Acquire;
 
 use super::mapping::{Direction, Node};
-use super::tree::{Tree, child, index_at, is_own, span};
+use super::tree::{Tree, child, descend, index_at, is_own, span};
 use super::{HOLE, PAGE_SIZE};
 
 const REGION_BYTES: u64 = span(2) * PAGE_SIZE;
@@ -58,14 +57,23 @@ impl<'a> Cursor<'a> {
             return false;
         };
         let map = self.tree.map;
-        let leaf = node[index_at(2, offset)].load(Acquire);
-        if leaf == HOLE || WRITES && !is_own(map, leaf) {
+        let Some(page) = descend(
+            map,
+            node,
+            2,
+            0,
+            offset,
+            #[inline(always)]
+            |page| {
+                if WRITES {
+                    is_own(map, page)
+                } else {
+                    page != HOLE
+                }
+            },
+        ) else {
             return false;
-        }
-        let page = map.node(leaf)[index_at(1, offset)].load(Acquire);
-        if page == HOLE || WRITES && !is_own(map, page) {
-            return false;
-        }
+        };
         let direction = if WRITES {
             Direction::FromFile
         } else {

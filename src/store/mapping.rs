@@ -39,6 +39,19 @@ pub struct Window<'a> {
     pub pieces: &'a mut Pieces,
 }
 
+impl Window<'_> {
+    /// The same window, cut to its first `len` bytes.
+    #[cfg_attr(not(test), expect(dead_code))]
+    pub fn first(&mut self, len: usize) -> Window<'_> {
+        Window {
+            file: self.file,
+            position: self.position,
+            len: len.min(self.len),
+            pieces: self.pieces,
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
     ToFile,

@@ -69,6 +69,26 @@ pub fn is_own(map: &Mapping, page: Page) -> bool {
     page != HOLE && map.references(page).load(Acquire) == 1
 }
 
+/// Goes from a node of level `from` towards a byte, down to level `to`, if every page below passes a test.
+#[inline(always)]
+pub fn descend(
+    map: &Mapping,
+    node: &Node,
+    from: u32,
+    to: u32,
+    offset: u64,
+    passes: impl Fn(Page) -> bool,
+) -> Option<Page> {
+    let mut page = node[index_at(from, offset)].load(Acquire);
+    for level in (to + 1..from).rev() {
+        if !passes(page) {
+            return None;
+        }
+        page = map.node(page)[index_at(level, offset)].load(Acquire);
+    }
+    passes(page).then_some(page)
+}
+
 /// What it takes to make a range a tree's own.
 #[derive(Debug, Default, PartialEq)]
 pub struct Cost {
@@ -85,23 +105,28 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
-    /// The leaf above a byte, if every node on the way there passes a test.
+    /// The leaf above a byte, if every node down to it passes a test.
     #[inline(always)]
-    fn leaf(self, offset: u64, passes: impl Fn(Page) -> bool) -> Option<&'a Node> {
-        let mut page = self.root;
-        for level in (2..ROOT_LEVEL + 1).rev() {
-            if !passes(page) {
-                return None;
-            }
-            page = self.map.node(page)[index_at(level, offset)].load(Acquire);
-        }
-        passes(page).then(|| self.map.node(page))
+    fn leaf(self, offset: u64, passes: impl Fn(Page) -> bool + Copy) -> Option<&'a Node> {
+        let leaf = self.page_at(1, offset, passes)?;
+        Some(self.map.node(leaf))
     }
 
     #[inline(always)]
     fn data_page(self, offset: u64, passes: impl Fn(Page) -> bool + Copy) -> Option<Page> {
-        let page = self.leaf(offset, passes)?[index_at(1, offset)].load(Acquire);
-        passes(page).then_some(page)
+        self.page_at(0, offset, passes)
+    }
+
+    /// The page of some level that holds a byte, if it and every node above it pass a test.
+    #[inline(always)]
+    fn page_at(
+        self,
+        level: u32,
+        offset: u64,
+        passes: impl Fn(Page) -> bool + Copy,
+    ) -> Option<Page> {
+        let root = passes(self.root).then(|| self.map.node(self.root))?;
+        descend(self.map, root, ROOT_LEVEL, level, offset, passes)
     }
 
     /// Calls `visit` with the first page and the bytes of each run of neighbouring pages, or of holes.
@@ -109,7 +134,7 @@ impl<'a> Tree<'a> {
         let mut done = 0;
         while done < len {
             let at = offset + done as u64;
-            let (index, skipped) = ((at / PAGE_SIZE) as usize % FANOUT, at as usize % PAGE);
+            let (index, skipped) = (index_at(1, at), at as usize % PAGE);
             let wanted = (skipped + len - done).div_ceil(PAGE).min(FANOUT - index);
             let (first, pages) = match self.leaf(at, |page| page != HOLE) {
                 Some(leaf) => {
@@ -206,7 +231,7 @@ impl<'a> Tree<'a> {
             let Some(leaf) = self.leaf(start * PAGE_SIZE, |page| is_own(self.map, page)) else {
                 return false;
             };
-            let index = start as usize % FANOUT;
+            let index = index_at(1, start * PAGE_SIZE);
             let count = (end - start).min((FANOUT - index) as u64);
             if !leaf[index..][..count as usize]
                 .iter()

@@ -6,7 +6,7 @@ use std::path::Path;
 use scsi::StoreError;
 
 use super::{ON_STEP, bytes, own_bytes, reopen, saved_volume, scratch};
-use crate::store::{Found, MAX_SIZE, Store, Volume};
+use crate::store::{Found, MAX_SIZE, Pieces, Store, Volume, Window};
 
 const MIB: u64 = 1 << 20;
 
@@ -226,5 +226,23 @@ fn a_panic_at_any_step_of_a_write_spares_the_disk_and_its_clone() {
         if outcome.is_ok() {
             return assert!(fatal_step > 5);
         }
+    }
+}
+
+#[test]
+fn a_cut_window_copies_its_first_bytes_and_never_grows() {
+    let folder = scratch();
+    let (_store, mut volume) = saved_volume(folder.path(), MIB);
+    volume.write(0, &[1; 8192]).unwrap();
+    let file = tempfile::tempfile().unwrap();
+    let mut window = Window {
+        file: &file,
+        position: 100,
+        len: 1024,
+        pieces: &mut Pieces::default(),
+    };
+    for (len, end) in [(512, 612), (4096, 1124)] {
+        assert!(volume.read_into(0, &mut window.first(len)));
+        assert_eq!(file.metadata().unwrap().len(), end);
     }
 }
