@@ -78,6 +78,11 @@ fn zeroed(len: usize) -> io::Result<MmapRaw> {
     Ok(memory)
 }
 
+/// Whether the kernel faults pages in on request, as it does from 5.14.
+pub fn can_populate() -> bool {
+    zeroed(PAGE).is_ok_and(|page| page.advise(Advice::PopulateWrite).is_ok())
+}
+
 impl Mapping {
     pub fn new() -> io::Result<Mapping> {
         Ok(Mapping {
@@ -120,16 +125,19 @@ impl Mapping {
         Ok(first + 1..first + CHUNK_PAGES)
     }
 
-    /// Faults allocated pages in with one call, not one fault each.
+    /// Faults allocated pages in with one call, not one fault each. Until then tmpfs reports them as holes,
+    /// which the next start would take for damage.
     pub fn populate(&self, pages: Range<Page>) {
         let mapped = lock(&self.mapped);
         let (chunk, _) = &mapped[(pages.start / CHUNK_PAGES) as usize];
-        // Only an optimisation, which kernels before 5.14 lack.
-        let _ = chunk.advise_range(
+        let populated = chunk.advise_range(
             Advice::PopulateWrite,
             (pages.start % CHUNK_PAGES) as usize * PAGE,
             pages.len() * PAGE,
         );
+        if populated.is_err() {
+            pages.for_each(|page| self.node(page)[0].store(HOLE, Release));
+        }
     }
 
     /// `len` bytes that start `offset` bytes into `page` and may run on into the pages after it.

@@ -6,6 +6,7 @@
 mod allocator;
 mod budget;
 mod cache;
+mod census;
 mod copy;
 mod cursor;
 mod edit;
@@ -13,6 +14,7 @@ mod manifest;
 mod mapping;
 mod pool;
 mod recover;
+mod seal;
 mod snapshot;
 mod survey;
 #[cfg(test)]

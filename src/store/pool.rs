@@ -54,6 +54,10 @@ impl Pool {
     }
 }
 
+pub fn damaged(how: &str) -> io::Error {
+    io::Error::other(format!("its pool is damaged ({how})"))
+}
+
 pub fn unknown_format(version: u64) -> io::Error {
     io::Error::other(format!(
         "it has format version {version}, and this release knows only {FORMAT}"

@@ -1,9 +1,8 @@
 //! The store's folder: making pools, and finding them again after a restart.
 
-use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,9 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::de::DeserializeOwned;
 
+use super::census::Census;
 use super::manifest::{self, Manifest};
-use super::mapping::{CHUNK_PAGES, Mapping};
-use super::pool::{self, Pool};
+use super::mapping::{CHUNK_PAGES, can_populate};
+use super::pool::{self, Pool, damaged};
 use super::tree::ROOT_LEVEL;
 use super::volume::{Root, Volume};
 use super::{Budget, HOLE, PAGE_SIZE, Page};
@@ -58,7 +58,8 @@ impl Store {
             .open(folder.join(pool::FILE_NAME));
         let pool = file.and_then(|file| Pool::create(file, self.budget.clone()));
         pool.and_then(|pool| {
-            Volume::empty(Arc::new(pool), Some(manifest::path(&folder, id)))
+            pool.seal(id.as_bytes())?;
+            Volume::empty(Arc::new(pool), id, Some(manifest::path(&folder, id)))
                 .map_err(io::Error::other)
         })
         .inspect_err(|_| drop(fs::remove_dir_all(&folder)))
@@ -70,7 +71,7 @@ impl Store {
             memfd_create("stand-in", MFdFlags::MFD_CLOEXEC)?.into(),
             Arc::new(Budget::new(0)),
         )?;
-        Volume::empty(Arc::new(pool), None).map_err(io::Error::other)
+        Volume::empty(Arc::new(pool), "stand-in", None).map_err(io::Error::other)
     }
 
     fn pools(&self) -> io::Result<Vec<PathBuf>> {
@@ -131,38 +132,30 @@ impl Store {
         let file =
             file.map_err(|error| io::Error::other(format!("its pool cannot be opened ({error})")))?;
         let pool = Arc::new(Pool::open(file, self.budget.clone())?);
-        let metadata = pool.file.metadata()?;
-        let end = Page::try_from(metadata.len() / PAGE_SIZE).map_err(|_| damaged())?;
+        let sealed = pool.check_seal(folder.file_name().unwrap_or_default().as_encoded_bytes())?;
+        let end = Page::try_from(pool.file.metadata()?.len() / PAGE_SIZE)
+            .map_err(|_| damaged("it is too long"))?;
         let chunks = (0..end.div_ceil(CHUNK_PAGES))
             .map(|_| pool.map.grow(&pool.file))
             .collect::<io::Result<Vec<_>>>()?;
 
-        let mut census = Census {
-            map: &pool.map,
-            end,
-            nodes: HashMap::new(),
-            in_use: 0,
-        };
+        // The first release, which may have served a sealed pool too, leaves touching new pages to the kernel.
+        let mut census = Census::new(&pool, end, sealed && can_populate())?;
         let mut found = Vec::new();
         for (id, mut manifest) in ids.iter().zip(manifests) {
-            census.enter_anchor(manifest.anchor)?;
+            let pages = census.enter_anchor(manifest.anchor)?;
+            pool.check_anchor(id, manifest.anchor)?;
             let mut volume = Volume::at(
                 pool.clone(),
                 Some(manifest::path(folder, id)),
                 manifest.anchor,
-                0,
+                pages,
             );
-            volume.pages = census.enter(volume.tree(Root::Live).root, ROOT_LEVEL)?;
-            census.enter(volume.tree(Root::Flushed).root, ROOT_LEVEL)?;
             for snapshot in &mut manifest.snapshots {
                 snapshot.pages = census.enter(snapshot.root, ROOT_LEVEL)?;
             }
             volume.snapshots = manifest.snapshots;
             found.push((id.clone(), volume, manifest.disk));
-        }
-        // Pages punched out from under the trees would read as zeros.
-        if metadata.blocks() * 512 / PAGE_SIZE <= census.in_use {
-            return Err(damaged());
         }
 
         found
@@ -191,57 +184,4 @@ impl Store {
 fn name_in(manifest: &Path) -> Option<String> {
     let value: serde_json::Value = serde_json::from_slice(&fs::read(manifest).ok()?).ok()?;
     value["disk"]["name"].as_str().map(str::to_owned)
-}
-
-fn damaged() -> io::Error {
-    io::Error::other("its pool is damaged")
-}
-
-/// Rebuilds the reference counts from the roots, and refuses anything that is not a set of trees.
-struct Census<'a> {
-    map: &'a Mapping,
-    end: Page,
-    /// The level of each node and anchor seen, and the pages at and beneath it.
-    nodes: HashMap<Page, (u32, u64)>,
-    in_use: u64,
-}
-
-impl Census<'_> {
-    /// Counts a reference, and says whether it is the page's first.
-    fn refer(&mut self, page: Page) -> io::Result<bool> {
-        if page >= self.end || page.is_multiple_of(CHUNK_PAGES) {
-            return Err(damaged());
-        }
-        let first = self.map.references(page).fetch_add(1, Relaxed) == 0;
-        self.in_use += u64::from(first);
-        Ok(first)
-    }
-
-    fn enter_anchor(&mut self, page: Page) -> io::Result<()> {
-        self.nodes.insert(page, (u32::MAX, 0));
-        self.refer(page)?.then_some(()).ok_or_else(damaged)
-    }
-
-    fn enter(&mut self, page: Page, level: u32) -> io::Result<u64> {
-        if page == HOLE {
-            return Ok(0);
-        }
-        if !self.refer(page)? {
-            let (seen_at, pages) = self.nodes.get(&page).copied().unwrap_or((0, 1));
-            return if seen_at == level {
-                Ok(pages)
-            } else {
-                Err(damaged())
-            };
-        }
-        let mut pages = 1;
-        if level > 0 {
-            self.nodes.insert(page, (level, 0));
-            for entry in self.map.node(page) {
-                pages += self.enter(entry.load(Relaxed), level - 1)?;
-            }
-            self.nodes.insert(page, (level, pages));
-        }
-        Ok(pages)
-    }
 }

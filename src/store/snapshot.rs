@@ -173,7 +173,7 @@ impl Volume {
             .as_deref()
             .and_then(|path| path.parent())
             .ok_or(StoreError::Failed)?;
-        let mut clone = Volume::empty(self.pool.clone(), Some(manifest::path(folder, id)))?;
+        let mut clone = Volume::empty(self.pool.clone(), id, Some(manifest::path(folder, id)))?;
         clone.roll_to(instant);
         Ok(clone)
     }

@@ -78,8 +78,18 @@ impl Volume {
         }
     }
 
-    pub(super) fn empty(pool: Arc<Pool>, manifest: Option<PathBuf>) -> Result<Volume, StoreError> {
-        let anchor = pool.allocator().zeroed()?;
+    pub(super) fn empty(
+        pool: Arc<Pool>,
+        id: &str,
+        manifest: Option<PathBuf>,
+    ) -> Result<Volume, StoreError> {
+        let mut allocator = pool.allocator();
+        let anchor = allocator.zeroed()?;
+        if pool.seal_anchor(id, anchor).is_err() {
+            allocator.release(anchor, 0);
+            return Err(StoreError::Failed);
+        }
+        drop(allocator);
         Ok(Volume::at(pool, manifest, anchor, 0))
     }
 

@@ -1,12 +1,11 @@
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::path::Path;
 
 use scsi::StoreError;
 
-use super::{ON_STEP, bytes, own_bytes, reopen, saved_volume, scratch};
-use crate::store::{Found, MAX_SIZE, Pieces, Store, Volume, Window};
+use super::{ON_STEP, bytes, own_bytes, saved_volume, scratch};
+use crate::store::{MAX_SIZE, Pieces, Volume, Window};
 
 const MIB: u64 = 1 << 20;
 
@@ -97,61 +96,6 @@ fn what_a_disk_shares_with_its_own_flushed_state_is_its_own() {
     assert_eq!(own_bytes(&volume, None), volume.used_bytes());
     volume.write(0, &[2]).unwrap();
     assert_eq!(own_bytes(&volume, None), volume.used_bytes());
-}
-
-#[test]
-fn a_damaged_store_is_refused_and_left_alone() {
-    let poke = |offset: u64, word: u32| {
-        move |pool: &Path| {
-            fs::File::options()
-                .write(true)
-                .open(pool)
-                .unwrap()
-                .write_all_at(&word.to_ne_bytes(), offset)
-                .unwrap()
-        }
-    };
-    let manifest = |text: &'static str| {
-        move |pool: &Path| fs::write(pool.with_file_name("a.json"), text).unwrap()
-    };
-    type Damage<'a> = &'a dyn Fn(&Path);
-    let damages: [(Damage, &str); 7] = [
-        (&poke(8, 2), "format version 2"),
-        (&poke(4096, 99_999), "pool is damaged"),
-        (&poke(2 * 4096, 2), "pool is damaged"),
-        (
-            &|pool| {
-                fs::File::options()
-                    .write(true)
-                    .open(pool)
-                    .unwrap()
-                    .set_len(6 * 4096)
-                    .unwrap()
-            },
-            "pool is damaged",
-        ),
-        (&|pool| fs::remove_file(pool).unwrap(), "cannot be opened"),
-        (&manifest(r#"{"format":7}"#), "format version 7"),
-        (&manifest("{"), "manifest is damaged"),
-    ];
-    for (damage, expected) in damages {
-        let folder = scratch();
-        saved_volume(folder.path(), MIB)
-            .1
-            .write(0, &[1; 8192])
-            .unwrap();
-        let pool = folder.path().join("a/pool");
-        damage(&pool);
-        let before = fs::read(&pool).ok();
-        let store = Store::new(folder.path(), MIB);
-        match &store.recover::<()>().unwrap()[..] {
-            [Found::Unreadable { reason, .. }] => assert!(reason.contains(expected), "{reason}"),
-            _ => panic!("accepted, not {expected}"),
-        }
-        assert!(fs::read(&pool).ok() == before);
-        store.remove_unreadable("a").unwrap();
-        assert!(reopen(folder.path()).1.is_empty());
-    }
 }
 
 #[test]

@@ -1,4 +1,5 @@
 mod cases;
+mod damage;
 mod format_1;
 mod model;
 mod properties;
