@@ -14,6 +14,8 @@ use super::{HOLE, PAGE_SIZE, Page, step};
 
 /// Pages allocated ahead of need, so that first writes share their system calls.
 const MOST_SPARE: u64 = 64;
+/// A small pool has at most one spare page for this many in use.
+const IN_USE_PER_SPARE: u64 = 256;
 /// Freed pages kept for the next copy on write, which overwrites them whole.
 const MOST_RECYCLED: usize = 64;
 
@@ -119,7 +121,7 @@ impl<'a> Allocator<'a> {
                 .map(|pages| (pages.start, pages.end))
                 .map_err(|_| StoreError::NoSpace)?,
         };
-        let ahead = (self.free.in_use / 16).min(MOST_SPARE);
+        let ahead = (self.free.in_use / IN_USE_PER_SPARE).min(MOST_SPARE);
         let run = |pages: u64| start..start + pages.clamp(1, (end - start).into()) as Page;
         let granted = [run(self.expected.max(ahead)), run(1)]
             .into_iter()

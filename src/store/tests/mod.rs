@@ -1,6 +1,7 @@
 mod cases;
 mod damage;
 mod format_1;
+mod memory;
 mod model;
 mod properties;
 mod survey;
