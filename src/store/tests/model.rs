@@ -37,6 +37,14 @@ pub struct Span {
     len: usize,
 }
 
+impl Span {
+    pub const FIRST_BYTE: Span = Span {
+        window: 0,
+        start: 0,
+        len: 1,
+    };
+}
+
 #[derive(Debug, Clone)]
 pub enum Operation {
     Create,

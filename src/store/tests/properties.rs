@@ -6,7 +6,7 @@ use std::rc::Rc;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::model::{Bytes, Operation, World, contents, operations};
+use super::model::{Bytes, Operation, Span, World, contents, operations};
 use super::survey::check_surveys;
 use super::{ON_STEP, reopen, scratch};
 
@@ -39,6 +39,49 @@ fn between(found: &Bytes, before: &Bytes, after: &Bytes) -> bool {
         || (0..found.len()).all(|at| found[at] == before[at] || found[at] == after[at])
 }
 
+fn kill_at_every_step(operations: &[(Operation, usize)]) -> Result<(), TestCaseError> {
+    let folder = scratch();
+    let mut world = World::new(folder.path());
+    let remains = Rc::new(RefCell::new(Vec::new()));
+    let mut steps = 0;
+    for (operation, choice) in operations {
+        let before = world.model.clone();
+        let (path, seen) = (folder.path().to_owned(), remains.clone());
+        ON_STEP.set(Some(Box::new(move || {
+            let copy = scratch();
+            copy_store(&path, copy.path());
+            seen.borrow_mut().push(contents(&reopen(copy.path()).1));
+        })));
+        world.apply(operation, *choice);
+        ON_STEP.take();
+        let after = &world.model;
+        let may_tear = matches!(
+            operation,
+            Operation::Write(..)
+                | Operation::Discard(_)
+                | Operation::DiscardFromWindow(_)
+                | Operation::FlushRange(_)
+                | Operation::PowerCut { .. }
+        );
+        for found in remains.take() {
+            steps += 1;
+            let torn_only_within_the_operation = may_tear
+                && found.keys().eq(before.keys())
+                && found.iter().all(|(id, disk)| {
+                    between(&disk.live, &before[id].live, &after[id].live)
+                        && between(&disk.flushed, &before[id].flushed, &after[id].flushed)
+                        && disk.snapshots == before[id].snapshots
+                });
+            prop_assert!(
+                found == before || &found == after || torn_only_within_the_operation,
+                "during {operation:?}"
+            );
+        }
+    }
+    prop_assert!(steps > 0);
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(config(48))]
 
@@ -64,33 +107,22 @@ proptest! {
 
     #[test]
     fn a_kill_at_any_step_leaves_a_valid_store(operations in operations(30)) {
-        let folder = scratch();
-        let mut world = World::new(folder.path());
-        let remains = Rc::new(RefCell::new(Vec::new()));
-        let mut steps = 0;
-        for (operation, choice) in &operations {
-            let before = world.model.clone();
-            let (path, seen) = (folder.path().to_owned(), remains.clone());
-            ON_STEP.set(Some(Box::new(move || {
-                let copy = scratch();
-                copy_store(&path, copy.path());
-                seen.borrow_mut().push(contents(&reopen(copy.path()).1));
-            })));
-            world.apply(operation, *choice);
-            ON_STEP.take();
-            let after = &world.model;
-            let may_tear = matches!(operation, Operation::Write(..) | Operation::Discard(_) | Operation::DiscardFromWindow(_)
-                | Operation::FlushRange(_) | Operation::PowerCut { .. });
-            for found in remains.take() {
-                steps += 1;
-                let torn_only_within_the_operation = may_tear && found.keys().eq(before.keys()) && found.iter().all(|(id, disk)| {
-                    between(&disk.live, &before[id].live, &after[id].live)
-                        && between(&disk.flushed, &before[id].flushed, &after[id].flushed)
-                        && disk.snapshots == before[id].snapshots
-                });
-                prop_assert!(found == before || &found == after || torn_only_within_the_operation, "during {operation:?}");
-            }
-        }
-        prop_assert!(steps > 0);
+        kill_at_every_step(&operations)?;
     }
+}
+
+/// Random operations seldom make the live tree, the flushed tree and the snapshot all differ.
+#[test]
+fn a_kill_never_splits_a_durable_rollback() {
+    let write = |seed| Operation::Write(Span::FIRST_BYTE, seed);
+    let operations = [
+        Operation::Create,
+        write(1),
+        Operation::Snapshot,
+        write(2),
+        Operation::Flush,
+        write(3),
+        Operation::DurableRollback,
+    ];
+    kill_at_every_step(&operations.map(|operation| (operation, 0))).unwrap();
 }
