@@ -57,6 +57,9 @@ package_of() { # MANAGER TOOL
     apt-get:xz) echo xz-utils ;;
     apt-get:cc) echo gcc libc6-dev ;;
     *:cc) echo gcc ;;
+    apt-get:c++) echo g++ ;;
+    pacman:c++) echo gcc ;;
+    *:c++) echo gcc-c++ ;;
     apt-get:static-libc) echo libc6-dev ;;
     dnf:static-libc) echo glibc-static ;;
     zypper:static-libc) echo glibc-devel-static ;;
@@ -135,4 +138,32 @@ rust_is_at_least() { # VERSION
   found=$(cargo --version 2>/dev/null) || return
   found=${found#cargo }
   printf '%s\n' "$1" "${found%% *}" | sort -C -V
+}
+
+need_commit() { # REPOSITORY COMMIT
+  need_tools git
+  git -C "$1" cat-file -e "$2^{commit}" 2>/dev/null ||
+    die "the checkout lacks commit $2; fetch the history with 'git fetch --unshallow' and try again"
+}
+
+# Puts that version of a cargo subcommand on PATH. These do little work, so they are built the quickest way.
+need_cargo_tool() { # CRATE VERSION
+  local root=${XDG_CACHE_HOME:-$HOME/.cache}/tcmu-mem/tools
+  PATH=$root/bin:$PATH
+  [[ $("$root/bin/$1" --version 2>/dev/null) != *" $2" ]] || return 0
+  CARGO_PROFILE_DEV_DEBUG=false cargo install --quiet --locked --debug --root "$root" "$1@$2" \
+    --config 'profile.dev.package."*".opt-level=0'
+}
+
+# Like COMMAND &, but in a process group of its own, so that stop_job reaches its children too.
+start_job() { # COMMAND...
+  set -m
+  "$@" </dev/null &
+  set +m
+}
+
+stop_job() { # [PID]
+  [[ $1 ]] || return 0
+  kill -- "-$1" 2>/dev/null || true
+  wait "$1" 2>/dev/null || true
 }
