@@ -74,3 +74,16 @@ test_doctor_says_how_to_add_the_bus_policy() {
   assert_eq "$(tcmu-mem doctor --json | jq -r '.[] | select(.check == "bus").status')" ok
   bus_name_is_owned
 }
+
+# marks: 6.12
+test_stats_count_each_request_of_every_ublk_queue() {
+  local disk cpu before counts='[.reads, .bytes_read, .writes, .bytes_written, .errors] | join(" ")'
+  disk=$(unwatched "$(tcmu-mem create d --size 4M --via ublk)")
+  read -ra before <<<"$(stat_of "$counts")"
+  # The first pass takes pages, and the second overwrites them on the fast path.
+  for cpu in 0 1; do
+    taskset --cpu-list "$cpu" dd if=/dev/urandom of="$disk" bs=8k count=50 oflag=direct status=none
+    taskset --cpu-list "$cpu" dd if="$disk" of=/dev/null bs=4k count=130 iflag=direct status=none
+  done
+  assert_eq "$(stat_of "$counts")" "$((before[0] + 260)) $((before[1] + 260 * 4096)) 100 $((100 * 8192)) 0"
+}
