@@ -42,6 +42,7 @@ test_eight_clones_share_their_memory_and_nothing_else() {
 
 daemon_heap_kib() { awk '$1 == "RssAnon:" { print $2 }' "/proc/$(daemon_pid)/status"; }
 
+# marks: one-cpu
 test_rollback_leaves_no_stale_cache_on_any_path() {
   local paths path
   mapfile -t paths < <(tcmu-mem create d --size 4M --paths 2)

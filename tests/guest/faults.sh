@@ -9,6 +9,7 @@ flipped_bits() { # FILE FILE
   echo "$bits"
 }
 
+# marks: one-cpu
 test_kinds_that_fail() {
   local disk id
   disk=$(unwatched "$(tcmu-mem create d --size 4M --fault 'bad-sector --lba 100-101')")
@@ -58,6 +59,7 @@ test_kinds_that_fail() {
   assert_refused 'no write cache' tcmu-mem power-cut d
 }
 
+# marks: one-cpu
 test_kinds_that_lie() {
   local disk other
   disk=$(unwatched "$(tcmu-mem create d --size 4M)")
@@ -104,6 +106,7 @@ symptoms() { # DEVICE FIRST-LBA BLOCKS
   cksum reply
 }
 
+# marks: one-cpu
 test_a_seed_repeats_its_faults_and_a_kill_loses_no_rule() {
   local disk first rules
   start_daemon
@@ -232,6 +235,7 @@ test_a_held_write_is_dropped_at_the_timeout_and_at_delete() {
   assert_fails backstore_path held
 }
 
+# marks: one-cpu
 test_raid_1_repairs_a_bad_sector() {
   local one two offset
   one=$(tcmu-mem create one --size 8M)
@@ -248,6 +252,7 @@ test_raid_1_repairs_a_bad_sector() {
   assert_contains "$(</proc/mdstat)" '[UU]'
 }
 
+# marks: one-cpu
 test_btrfs_scrub_catches_corruption() {
   local disk offset
   disk=$(tcmu-mem create d --size 32M)

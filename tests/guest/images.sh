@@ -18,6 +18,7 @@ assert_loads() { # EXPECTED-FILE CREATE-OPTION...
   cmp saved "$1"
 }
 
+# marks: one-cpu
 test_images_load_from_files_devices_pipes_and_archives() {
   local disk packer
   make_image
@@ -40,6 +41,7 @@ test_images_load_from_files_devices_pipes_and_archives() {
   assert_contains "$(TERM=xterm script -qec 'tcmu-mem create shown --paths 0 --from image' /dev/null </dev/null)" loading
 }
 
+# marks: one-cpu
 test_a_bad_image_leaves_no_disk() {
   local packer format create=(tcmu-mem create d --paths 0)
   start_daemon --limit 2M

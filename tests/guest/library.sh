@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # The example of another backstore, built from the crates `scsi` and `uio` alone.
 
+# marks: one-cpu
 test_the_example_serves_a_file_beside_the_daemon() {
   local server disk sum
   assert_le "$(wc -l <"$PROJECT/docs/examples/file-backstore.rs")" 59 'its lines'

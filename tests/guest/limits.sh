@@ -6,6 +6,7 @@ fill_until_full() { # DEVICE FIRST-MEBIBYTE
   assert_contains "$output" 'No space left on device'
 }
 
+# marks: one-cpu
 test_a_thin_disk_stops_at_its_limit() {
   local disk before sum
   head -c 1M /dev/urandom >piece
@@ -38,6 +39,7 @@ test_a_thin_disk_stops_at_its_limit() {
   dd if=data of="$disk" bs=1M seek=9 count=8 oflag=direct status=none
 }
 
+# marks: one-cpu
 test_disks_share_the_daemons_limit() {
   local one two sum
   head -c 12M /dev/urandom >data
@@ -55,6 +57,7 @@ test_disks_share_the_daemons_limit() {
   scribble "$two" 6
 }
 
+# marks: one-cpu
 test_a_full_tmpfs_is_enospc_and_no_sigbus() {
   local disk sum pid
   head -c 12M /dev/urandom >data
@@ -66,6 +69,7 @@ test_a_full_tmpfs_is_enospc_and_no_sigbus() {
   assert_eq "$(daemon_pid)" "$pid"
 }
 
+# marks: one-cpu
 test_mkfs_and_fstrim_give_memory_back() {
   local disk formatted
   disk=$(tcmu-mem create d --size 64M)

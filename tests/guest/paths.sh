@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
 # Disks side by side, their paths, and who may reach them.
 
+# marks: one-cpu
 test_a_mounted_disk_grows_and_cannot_be_deleted() {
   local one two sum
   one=$(tcmu-mem create one --size 320M --serial first)
@@ -49,6 +50,7 @@ test_multipath_rides_out_a_pulled_path() {
   assert_eq "$(disk_sum "$(tcmu-mem attach d)" 8)" "$sum"
 }
 
+# marks: one-cpu
 test_iscsi_admits_only_whom_it_is_told_to() {
   local url secret=correct-horse-battery friend=iqn.2000-01.org.example:friend
   url=$(tcmu-mem create local --size 8M --via iscsi)

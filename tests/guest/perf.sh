@@ -3,6 +3,7 @@
 
 perf_run() { "$PROJECT/perf/run" --programs /usr/local/bin --out . --rounds 1 --seconds 0.1 "$@"; }
 
+# marks: one-cpu
 test_benchmark_reports_and_leaves_nothing() {
   local tables
   tables=$(perf_run --subjects tcmu-mem,null --jobs qd1 --variant single 'serve=--batch 1')
@@ -15,6 +16,7 @@ test_benchmark_reports_and_leaves_nothing() {
   assert_lacks "$(</proc/mounts)" tcmu-mem-perf
 }
 
+# marks: one-cpu
 test_benchmark_leaves_a_running_daemon_alone() {
   local disk
   disk=$(tcmu-mem create mine --size 8M)

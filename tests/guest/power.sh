@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
 # The volatile cache and power cuts.
 
+# marks: one-cpu
 test_a_cut_keeps_what_was_flushed_and_nothing_else() {
   local device disk
   start_daemon
@@ -39,6 +40,7 @@ test_a_cut_keeps_what_was_flushed_and_nothing_else() {
   assert_block "$disk" 400 zeros
 }
 
+# marks: one-cpu
 test_an_armed_cut_comes_at_its_command() {
   local disk
   start_daemon
@@ -76,6 +78,7 @@ test_an_armed_cut_comes_at_its_command() {
   cmp -n 1536 image <(cat zeros data data)
 }
 
+# marks: one-cpu
 test_a_seed_decides_which_blocks_a_cut_keeps() {
   local disk seed sums=()
   disk=$(unwatched "$(tcmu-mem create d --size 1M --cache volatile)")
@@ -139,6 +142,7 @@ survive_cuts() { # DEVICE
   umount mnt
 }
 
+# marks: one-cpu
 test_ext4_keeps_every_synced_file() {
   local disk
   disk=$(tcmu-mem create d --size 32M --cache volatile)

@@ -11,6 +11,7 @@ recipe() { # HEADING [BLOCK-NUMBER]
   sh -ec "$block"
 }
 
+# marks: one-cpu
 test_ci_job() {
   # shellcheck disable=SC2016 # the script expands it
   printf '#!/bin/sh\nfindmnt --noheadings --output FSTYPE,SIZE "$1"\nexit 3\n' >my-tests

@@ -57,6 +57,7 @@ test_sigterm_and_a_new_binary_are_a_pause() {
   assert_quiet_kernel
 }
 
+# marks: one-cpu
 test_a_long_outage_gives_errors_and_no_late_write() {
   local disk sum
   start_daemon
@@ -85,6 +86,7 @@ manifest_of() { # NAME
   find /run/tcmu-mem/store -name "${mark#*:}.json"
 }
 
+# marks: one-cpu
 test_a_missing_or_newer_store_is_not_ready() {
   local lost newer whole sum newer_sum disk manifest
   start_daemon
@@ -118,6 +120,7 @@ test_a_missing_or_newer_store_is_not_ready() {
   assert_eq "$(disk_names)" 'newer whole'
 }
 
+# marks: one-cpu
 test_a_new_disk_of_an_old_name_starts_empty() {
   local before name
   start_daemon

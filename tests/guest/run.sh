@@ -39,6 +39,7 @@ test_run_cleans_up_after_signals() {
   done
 }
 
+# marks: one-cpu
 test_run_dismantles_only_its_own() {
   local other sum
   other=$(tcmu-mem create other --size 16M)
@@ -78,6 +79,7 @@ test_a_saved_configuration_does_not_keep_a_runs_disk() {
   assert_eq "$(leftovers)" ''
 }
 
+# marks: one-cpu
 test_create_needs_no_bus_and_its_daemon_leaves() {
   local disk
   export DBUS_SYSTEM_BUS_ADDRESS=unix:path=$PWD/no-bus

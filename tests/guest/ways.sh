@@ -83,7 +83,7 @@ test_kills_under_load_are_only_a_pause() {
 
 every_disk_is_busy() { tcmu-mem stats --json | jq -e 'all(.commands > 100)' >/dev/null; }
 
-# marks: 6.12
+# marks: one-cpu 6.12
 test_faults_and_power_cuts_reach_every_way() {
   local ublk nbd device held
   head -c 4096 /dev/urandom >block
@@ -173,7 +173,7 @@ test_nbd_clients_agree_with_the_disk() {
   [[ ! -e 'a b.sock' ]] || fail 'the socket is still there'
 }
 
-# marks: 6.12
+# marks: one-cpu 6.12
 test_a_disk_outlives_its_backstore_while_another_way_holds_it() {
   local ublk
   head -c 4096 /dev/urandom >block
