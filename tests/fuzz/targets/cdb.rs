@@ -7,7 +7,9 @@ mod rig;
 
 use arbitrary::Arbitrary;
 use rig::{PAGE, Rig, copy_list, hex, identity, unmap_list};
-use scsi::{Attention, Config, Kind, MAX_SIZE, Sense, Settings};
+use scsi::{Attention, Config, Kind, MAX_SIZE, Sense, Settings, StoreError};
+
+const EXTENDED_COPY: u8 = 0x83;
 
 #[derive(Debug, Arbitrary)]
 struct Disk {
@@ -20,12 +22,15 @@ struct Disk {
     cuts: [u16; 2],
 }
 
-/// A buffer of any length, zero but for its first bytes.
+/// Places and bytes to put there. Among zeros, addresses and lengths often make sense.
+type Changes = Vec<(u8, u8)>;
+
+/// A buffer of zeros, but for its changes.
 #[derive(Debug, Arbitrary)]
 struct Data {
-    blocks: u8,
-    more_bytes: u8,
-    start: Vec<u8>,
+    /// None for the length that the CDB implies.
+    len: Option<u16>,
+    changes: Changes,
 }
 
 /// Parameter lists that the fuzzer would not guess, such as one with the disk's own identifier.
@@ -34,15 +39,17 @@ enum List {
     Unmap(Vec<(u16, u16)>),
     Copy(Vec<(u8, u8, u8)>),
     ModePages { save: bool },
+    Overwrite,
+    Format,
 }
 
 #[derive(Debug, Arbitrary)]
 enum Step {
     Raw(Vec<u8>, Data),
     /// A known command with no reserved bit set.
-    Known(u8, [u8; 16], Data),
+    Known(u8, Option<[u8; 16]>, Changes, Data),
     /// A valid command and list, with some bytes replaced.
-    Damaged(List, Vec<(u8, u8)>),
+    Damaged(List, Changes),
     Grow(u16),
     Raise(u8),
     NotReady(bool),
@@ -82,11 +89,19 @@ impl Disk {
     }
 }
 
+fn changed(mut bytes: Vec<u8>, changes: Changes) -> Vec<u8> {
+    let len = bytes.len();
+    for (at, byte) in changes.into_iter().filter(|_| len > 0) {
+        bytes[usize::from(at) % len] = byte;
+    }
+    bytes
+}
+
 impl Data {
-    fn bytes(mut self) -> Vec<u8> {
-        let len = usize::from(self.blocks % 64) * 512 + usize::from(self.more_bytes);
-        self.start.resize(len, 0);
-        self.start
+    fn send(self, rig: &mut Rig, cdb: &[u8]) {
+        let implied = scsi::access(cdb).blocks.min(64) * u64::from(rig.unit.config().block_size);
+        let len = self.len.map_or(implied as usize, usize::from);
+        execute(rig, cdb, changed(vec![0; len], self.changes));
     }
 }
 
@@ -108,6 +123,8 @@ impl List {
                 let cdb = format!("55 1{} 0000000000 {:04x} 00", u8::from(save), pages.len());
                 (cdb, pages)
             }
+            List::Overwrite => ("48 01 0000000000 0007 00".into(), hex("01 00 0003 010203")),
+            List::Format => ("04 10 00 0000 00".into(), vec![0; 4]),
         }
     }
 }
@@ -128,31 +145,30 @@ fn execute(rig: &mut Rig, cdb: &[u8], buffer: Vec<u8>) {
         rig.unit.encode_sense(sense, &mut [0; 96]);
         assert_eq!(rig.unit.settings(), settings, "{cdb:02x?}");
     }
-    if !may_write || result.is_err() || rig.unit.config().read_only {
+    // A copy that runs out of space keeps the segments that it has finished.
+    let stopped = cdb.first() == Some(&EXTENDED_COPY) && result == Err(StoreError::NoSpace.into());
+    if !may_write || (result.is_err() && !stopped) || rig.unit.config().read_only {
         assert!(contents(rig) == data, "{cdb:02x?} ended {result:?}");
     }
 }
 
 fn take(rig: &mut Rig, step: Step) {
     match step {
-        Step::Raw(cdb, data) => execute(rig, &cdb, data.bytes()),
-        Step::Known(row, mut cdb, data) => {
+        Step::Raw(cdb, data) => data.send(rig, &cdb),
+        Step::Known(row, fields, changes, data) => {
+            let mut cdb = changed(fields.unwrap_or_default().into(), changes);
             let opcode = &scsi::opcodes()[usize::from(row) % scsi::opcodes().len()];
             for (byte, allowed) in cdb.iter_mut().zip(opcode.usage()) {
                 *byte &= allowed;
             }
             cdb[0] = opcode.code();
             cdb[1] |= opcode.service_action().unwrap_or(0);
-            execute(rig, &cdb, data.bytes());
+            data.send(rig, &cdb);
         }
         Step::Damaged(list, damage) => {
             let (cdb, list) = list.command(rig);
             let cdb = hex(&cdb);
-            let mut bytes = [&cdb[..], &list].concat();
-            for (at, byte) in damage {
-                let at = usize::from(at) % bytes.len();
-                bytes[at] = byte;
-            }
+            let mut bytes = changed([&cdb[..], &list].concat(), damage);
             let list = bytes.split_off(cdb.len());
             execute(rig, &bytes, list);
         }
