@@ -252,7 +252,7 @@ test_raid_1_repairs_a_bad_sector() {
   assert_contains "$(</proc/mdstat)" '[UU]'
 }
 
-# marks: one-cpu
+# marks: one-cpu long
 test_btrfs_scrub_catches_corruption() {
   local disk offset
   disk=$(tcmu-mem create d --size 32M)

@@ -47,7 +47,7 @@ test_scripts_tune_the_disk_and_keep_to_loopback() {
   assert_fails test -e /etc/rtslib-fb-target/saveconfig.json
 }
 
-# marks: one-cpu
+# marks: one-cpu long
 test_teardown_removes_only_what_the_scripts_made() {
   local own url
   start_daemon
@@ -65,7 +65,7 @@ test_teardown_removes_only_what_the_scripts_made() {
   sg_turs "$own"
 }
 
-# marks: one-cpu
+# marks: one-cpu long
 test_scripts_refuse_bad_input() {
   assert_refused 'start tcmu-mem serve' create-backstore d 8M
   start_daemon
