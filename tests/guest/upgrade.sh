@@ -54,13 +54,13 @@ start_run() {
   wait_until 30 test -s run-name
 }
 
-# As start_load, with one job for each device.
+# As start_load, with one job for each device. At full speed it would starve an emulated CPU.
 load_all() {
   local device jobs=()
   for device in "${devices[@]}"; do jobs+=(--name="$device" --filename="$device"); done
   fio --thread --offset=1M --size=1M --loops=1000000 --rw=randwrite --bs=16k --direct=1 --ioengine=libaio --iodepth=8 \
     --verify=crc32c --verify_fatal=1 --verify_state_save=0 --trigger-file=load.stop --eta=never --output=load.log \
-    "${jobs[@]}" &
+    --rate_iops=60 "${jobs[@]}" &
   load=$!
   await_all 70
 }
@@ -137,6 +137,9 @@ take_over_from() { # COMMIT
   start_run
   describe_disks >before
   load_all
+  # Every path then has commands in flight at the kill.
+  kill -STOP "$(daemon_pid)"
+  sleep 0.3
   kill_daemon
 
   PATH=$today
@@ -157,8 +160,7 @@ take_over_from() { # COMMIT
   check_what_was_saved
 }
 
-# marks: main timeout=300
-test_todays_daemon_takes_over_from_each_release() {
+take_over_from_each_release() {
   local commit commits name
   mapfile -t commits <"$PROJECT/tests/released/commits"
   for commit in "${commits[@]}"; do
@@ -173,3 +175,9 @@ test_todays_daemon_takes_over_from_each_release() {
     take_over_from "$commit"
   done
 }
+
+# marks: 6.12 timeout=300
+test_todays_daemon_takes_over_from_each_release() { take_over_from_each_release; }
+
+# marks: 6.1 one-cpu timeout=300
+test_it_takes_over_on_a_kernel_without_ublk() { take_over_from_each_release; }
