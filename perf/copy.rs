@@ -4,7 +4,7 @@
 //! As in the daemon, one side is a buffer that stays in the caches and the other a store that cannot.
 #![allow(unsafe_code)]
 
-#[path = "../src/store/copy.rs"]
+#[path = "../src/engine/store/copy.rs"]
 mod copy;
 
 use std::hint::black_box;

@@ -1,20 +1,43 @@
 //! Real SCSI disks in RAM, served through Linux's LIO target. `docs/architecture.md` is the map.
+//!
+//! This file chooses what the process is: a command, the daemon, its launcher, or a helper process.
 
+mod api;
 mod cli;
-mod config;
-mod control;
 mod daemon;
-mod disk;
-mod fault;
-mod frontend;
+mod engine;
 mod host;
 mod image;
-mod lio;
-mod store;
+mod transport;
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("tcmu-mem needs 64-bit Linux");
 
-fn main() -> std::process::ExitCode {
-    cli::main()
+use std::ffi::OsStr;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+use host::Helper;
+use transport::{nbd, ublk};
+
+fn help(name: &OsStr, task: &OsStr) -> Result<()> {
+    match name.to_str() {
+        Some(host::Task::NAME) => host::Task::main(task),
+        Some(ublk::Task::NAME) => ublk::Task::main(task),
+        Some(nbd::Resize::NAME) => nbd::Resize::main(task),
+        _ => bail!("there is no helper named {name:?}"),
+    }
+}
+
+fn main() -> ExitCode {
+    let done = |()| ExitCode::SUCCESS;
+    cli::exit_status(match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
+        [first, name, task] if first == host::HELPER_ARGUMENT => help(name, task).map(done),
+        [first] if first == api::LAUNCH_ARGUMENT => daemon::launch().map(done),
+        _ => cli::main(&cli::InProcess {
+            serve: daemon::serve,
+            delete_without_daemon: daemon::delete_without_daemon,
+        }),
+    })
 }

@@ -54,31 +54,59 @@ impl Medium {
     }
 }
 
+/// BYTCHK of VERIFY: 0 compares nothing, 1 all the data, and 3 one block with each.
+fn byte_check(command: &Command) -> u8 {
+    command.cdb[1] >> 1 & 3
+}
+
 impl Unit {
+    pub(crate) fn check_verify(
+        &self,
+        command: &Command,
+        data: &dyn DataOut,
+    ) -> Result<Span, Sense> {
+        let span = self.transfer_span(command.access())?;
+        let sent = match byte_check(command) {
+            0 => 0,
+            1 => span.len,
+            2 => return Err(Sense::bad_cdb(1)),
+            _ => span.len.min(self.config.block_size.into()),
+        };
+        require(data, sent).map(|()| span)
+    }
+
+    pub(crate) fn check_compare_and_write(
+        &self,
+        access: Access,
+        data: &dyn DataOut,
+    ) -> Result<Span, Sense> {
+        let span = self.span(access.lba, access.blocks)?;
+        // With any other amount of data, the two sides disagree on where the second half starts.
+        if access.blocks > self.config.max_compare_blocks().into()
+            || data.remaining() as u64 != 2 * span.len
+        {
+            return Err(Sense::bad_cdb(13));
+        }
+        Ok(span)
+    }
+
     pub(crate) fn verify(
         &self,
         command: &Command,
         data: &mut dyn DataOut,
         store: &mut impl Store,
     ) -> Result<(), Sense> {
-        let span = self.transfer_span(command.access())?;
-        let byte_check = command.cdb[1] >> 1 & 3;
-        if byte_check == 2 {
-            return Err(Sense::bad_cdb(1));
-        }
+        let span = self.check_verify(command, data)?;
         if span.len == 0 {
             return Ok(());
         }
         store.persist(span.offset, span.len)?;
         let mut medium = Medium::new(span);
-        match byte_check {
+        match byte_check(command) {
             0 => (0..span.len)
                 .step_by(SCRATCH_BYTES)
                 .try_for_each(|at| medium.read(at, span.len - at, store).map(drop)),
-            1 => {
-                require(data, span.len)?;
-                for_each_piece(data, span.len, |at, piece| medium.compare(at, piece, store))
-            }
+            1 => for_each_piece(data, span.len, |at, piece| medium.compare(at, piece, store)),
             _ => {
                 let block = receive(data, self.config.block_size.into())?;
                 (0..span.len)
@@ -95,8 +123,7 @@ impl Unit {
         data: &mut dyn DataOut,
         store: &mut impl Store,
     ) -> Result<(), Sense> {
-        let span = self.transfer_span(access)?;
-        require(data, span.len)?;
+        let span = self.check_write(access, data)?;
         if span.len > 0 {
             store.reserve(span.offset, span.len)?;
         }
@@ -114,13 +141,7 @@ impl Unit {
         data: &mut dyn DataOut,
         store: &mut impl Store,
     ) -> Result<(), Sense> {
-        let span = self.span(access.lba, access.blocks)?;
-        // With any other amount of data, the two sides disagree on where the second half starts.
-        if access.blocks > self.config.max_compare_blocks().into()
-            || data.remaining() as u64 != 2 * span.len
-        {
-            return Err(Sense::bad_cdb(13));
-        }
+        let span = self.check_compare_and_write(access, data)?;
         if span.len == 0 {
             return Ok(());
         }
@@ -140,8 +161,7 @@ impl Unit {
         data: &mut dyn DataOut,
         store: &mut impl Store,
     ) -> Result<(), Sense> {
-        let span = self.transfer_span(access)?;
-        require(data, span.len)?;
+        let span = self.check_write(access, data)?;
         if span.len > MAX_ATOMIC_BYTES.into() {
             store.reserve(span.offset, span.len)?;
         }

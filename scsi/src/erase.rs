@@ -1,12 +1,11 @@
-//! FORMAT UNIT and SANITIZE. Each returns the count of blocks erased, and ends before it answers,
-//! with IMMED too.
+//! FORMAT UNIT and SANITIZE. Each ends before it answers, with IMMED too.
 
 use crate::command::Command;
 use crate::data::{be, is_zero, receive};
 use crate::{DataOut, Sense, Store, Unit};
 
 impl Unit {
-    /// Repeats `pattern` from the start of every block, durably.
+    /// Repeats `pattern` from the start of every block, durably. Returns the count of blocks.
     pub(crate) fn erase(&self, pattern: &[u8], store: &mut impl Store) -> Result<u64, Sense> {
         let block_size = self.config.block_size as usize;
         let block: Vec<u8> = pattern.iter().copied().cycle().take(block_size).collect();
@@ -15,12 +14,11 @@ impl Unit {
         Ok(self.config.blocks())
     }
 
-    pub(crate) fn format_unit(
+    pub(crate) fn check_format(
         &self,
         command: &Command,
         data: &mut dyn DataOut,
-        store: &mut impl Store,
-    ) -> Result<u64, Sense> {
+    ) -> Result<(), Sense> {
         const LONGLIST: u8 = 0x20;
         const FMTDATA: u8 = 0x10;
         const FOV: u8 = 0x80;
@@ -42,16 +40,15 @@ impl Unit {
                 return Err(Sense::bad_parameter(2)); // a defect list
             }
         }
-        self.erase(&[0], store)
+        Ok(())
     }
 
-    /// SANITIZE with OVERWRITE. Only the last pass can be seen, so only that one is written.
-    pub(crate) fn overwrite(
+    /// The pattern of SANITIZE with OVERWRITE: that of its last pass, since no other can be seen.
+    pub(crate) fn check_overwrite(
         &self,
         command: &Command,
         data: &mut dyn DataOut,
-        store: &mut impl Store,
-    ) -> Result<u64, Sense> {
+    ) -> Result<Vec<u8>, Sense> {
         const INVERT: u8 = 0x80;
         const TEST: u8 = 0x60;
 
@@ -72,6 +69,6 @@ impl Unit {
         if header[0] & INVERT != 0 && passes % 2 == 0 {
             pattern.iter_mut().for_each(|byte| *byte = !*byte);
         }
-        self.erase(pattern, store)
+        Ok(pattern.to_vec())
     }
 }

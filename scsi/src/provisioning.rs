@@ -9,16 +9,14 @@ use crate::unit::Span;
 use crate::{Access, DataOut, Kind, Sense, Store, Unit};
 
 impl Unit {
-    /// Returns the first block and the total count. One bad descriptor unmaps nothing.
-    pub(crate) fn unmap(
+    pub(crate) fn check_unmap(
         &self,
         command: &Command,
         data: &mut dyn DataOut,
-        store: &mut impl Store,
-    ) -> Result<(u64, u64), Sense> {
+    ) -> Result<Vec<Span>, Sense> {
         let list = receive(data, command.field(7..9))?;
         if list.is_empty() {
-            return Ok((0, 0));
+            return Ok(Vec::new());
         }
         let (header, rest) = list
             .split_at_checked(8)
@@ -28,21 +26,31 @@ impl Unit {
         if descriptors.len() > MAX_UNMAP_DESCRIPTORS {
             return Err(Sense::bad_parameter(2));
         }
-        let spans = descriptors
+        descriptors
             .map(|descriptor| self.span(be(&descriptor[..8]), be(&descriptor[8..12])))
-            .collect::<Result<Vec<_>, _>>()?;
+            .collect()
+    }
+
+    /// Returns the first block and the total count. One bad descriptor unmaps nothing.
+    pub(crate) fn unmap(
+        &self,
+        command: &Command,
+        data: &mut dyn DataOut,
+        store: &mut impl Store,
+    ) -> Result<(u64, u64), Sense> {
+        let spans = self.check_unmap(command, data)?;
         self.discard(&spans, store)?;
         let first = spans.first().map_or(0, |span| span.offset);
         let total = spans.iter().map(|span| span.len).sum();
         Ok((self.config.blocks_in(first), self.config.blocks_in(total)))
     }
 
-    pub(crate) fn write_same(
+    /// Also returns the block to repeat, which NDOB leaves empty.
+    pub(crate) fn check_write_same(
         &self,
         command: &Command,
         data: &mut dyn DataOut,
-        store: &mut impl Store,
-    ) -> Result<Access, Sense> {
+    ) -> Result<(Span, Vec<u8>), Sense> {
         let flags = command.cdb[1];
         if flags & NDOB != 0 && !self.config.allow_erase || flags & UNMAP != 0 && !self.config.thin
         {
@@ -62,8 +70,19 @@ impl Unit {
         if access.blocks > self.config.max_write_same_blocks() || data.remaining() as u64 != sent {
             return Err(Sense::INVALID_FIELD_IN_CDB);
         }
-        let block = receive(data, sent)?;
+        Ok((span, receive(data, sent)?))
+    }
+
+    pub(crate) fn write_same(
+        &self,
+        command: &Command,
+        data: &mut dyn DataOut,
+        store: &mut impl Store,
+    ) -> Result<Access, Sense> {
+        let (span, block) = self.check_write_same(command, data)?;
         self.fill(span, &block, store)?;
+        let mut access = command.access();
+        access.blocks = self.config.blocks_in(span.len);
         if !is_zero(&block) {
             access.kind = Kind::Write;
         }
@@ -100,7 +119,7 @@ impl Unit {
             let (mut offset, end) = (span.offset, span.offset + span.len);
             while offset < end {
                 if used_before.saturating_sub(store.counters().used_bytes) >= MAX_FREED_BYTES {
-                    return Err(Sense::TIMEOUT_DURING_PROCESSING);
+                    return Err(Sense::COMMAND_ABORTED);
                 }
                 let mut len = end - offset;
                 if len > MAX_FILL_BYTES {

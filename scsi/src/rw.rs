@@ -15,6 +15,29 @@ impl Unit {
         Ok(span)
     }
 
+    /// The same, for a command that carries the span's data.
+    #[inline(always)]
+    pub(crate) fn check_write(
+        &self,
+        access: Access,
+        data: &(impl DataOut + ?Sized),
+    ) -> Result<Span, Sense> {
+        let span = self.transfer_span(access)?;
+        require(data, span.len).map(|()| span)
+    }
+
+    pub(crate) fn check_write_atomic(
+        &self,
+        access: Access,
+        data: &dyn DataOut,
+    ) -> Result<Span, Sense> {
+        let span = self.span(access.lba, access.blocks)?;
+        if access.blocks > self.config.max_atomic_blocks().into() {
+            return Err(Sense::bad_cdb(12));
+        }
+        require(data, span.len).map(|()| span)
+    }
+
     /// Ends a change: makes it durable if the command or the caching mode page asks for that.
     #[inline]
     pub(crate) fn settle(
@@ -65,8 +88,7 @@ impl Unit {
         data: &mut impl DataOut,
         store: &mut impl Store,
     ) -> Result<(), Sense> {
-        let span = self.transfer_span(access)?;
-        require(data, span.len)?;
+        let span = self.check_write(access, data)?;
         if span.len == 0 {
             return Ok(());
         }
@@ -88,11 +110,7 @@ impl Unit {
         data: &mut dyn DataOut,
         store: &mut impl Store,
     ) -> Result<(), Sense> {
-        let span = self.span(access.lba, access.blocks)?;
-        if access.blocks > self.config.max_atomic_blocks().into() {
-            return Err(Sense::bad_cdb(12));
-        }
-        require(data, span.len)?;
+        let span = self.check_write_atomic(access, data)?;
         store.atomically(|store| {
             for_each_piece(data, span.len, |at, piece| {
                 Ok(store.write(span.offset + at, piece)?)

@@ -15,6 +15,12 @@ pub(crate) struct Span {
     pub len: u64,
 }
 
+impl Span {
+    pub fn range(self) -> std::ops::Range<u64> {
+        self.offset..self.offset + self.len
+    }
+}
+
 /// One SCSI disk.
 #[derive(Debug)]
 pub struct Unit {
@@ -102,8 +108,13 @@ impl Unit {
             Op::WriteSame => access = self.write_same(command, data, store)?,
             Op::Unmap => (access.lba, access.blocks) = self.unmap(command, data, store)?,
             Op::GetLbaStatus => reply(self.lba_status(command, store)?, 10..14),
-            Op::FormatUnit => access.blocks = self.format_unit(command, data, store)?,
-            Op::SanitizeOverwrite => access.blocks = self.overwrite(command, data, store)?,
+            Op::FormatUnit => {
+                self.check_format(command, data)?;
+                access.blocks = self.erase(&[0], store)?;
+            }
+            Op::SanitizeOverwrite => {
+                access.blocks = self.erase(&self.check_overwrite(command, data)?, store)?;
+            }
             Op::SanitizeBlockErase => access.blocks = self.erase(&[0], store)?,
             Op::ExtendedCopy => (access.lba, access.blocks) = self.copy(command, data, store)?,
             Op::CopyStatus => reply(self.copies.report(command)?, 10..14),
@@ -132,7 +143,7 @@ impl Unit {
     }
 
     /// Refuses a command that the unit's state does not allow.
-    fn admit(&mut self, op: Op) -> Result<(), Sense> {
+    pub(crate) fn admit(&mut self, op: Op) -> Result<(), Sense> {
         if !matches!(op, Op::Inquiry | Op::RequestSense)
             && let Some(attention) = self.attentions.take()
         {

@@ -24,9 +24,9 @@ const HOLD_RESULTS: u8 = 0;
 const RESERVED_USAGE: u8 = 1;
 const NO_LIST_ID: u8 = 3;
 
-struct Segment {
-    from: Span,
-    to: Span,
+pub(crate) struct Segment {
+    pub from: Span,
+    pub to: Span,
 }
 
 #[derive(Debug, Default)]
@@ -58,17 +58,15 @@ impl HeldResults {
 }
 
 impl Unit {
-    /// Checks the whole list, then copies segment by segment. Returns the first block written and
-    /// the total count.
-    pub(crate) fn copy(
+    /// Also returns the identifier under which to hold the outcome, and forgets an earlier one of it.
+    pub(crate) fn check_copy(
         &mut self,
         command: &Command,
         data: &mut dyn DataOut,
-        store: &mut impl Store,
-    ) -> Result<(u64, u64), Sense> {
+    ) -> Result<(Vec<Segment>, Option<u8>), Sense> {
         let len = command.field(10..14);
         if len == 0 {
-            return Ok((0, 0));
+            return Ok((Vec::new(), None));
         }
         if !(HEADER_LEN..=HEADER_LEN + MAX_DESCRIPTORS_LEN).contains(&(len as usize)) {
             return Err(Sense::PARAMETER_LIST_LENGTH_ERROR);
@@ -81,8 +79,19 @@ impl Unit {
         if usage != NO_LIST_ID {
             self.copies.0.remove(&list_id);
         }
-        let segments = self.parse_list(&list)?;
+        let held_as = (usage == HOLD_RESULTS).then_some(list_id);
+        Ok((self.parse_list(&list)?, held_as))
+    }
 
+    /// Checks the whole list, then copies segment by segment. Returns the first block written and
+    /// the total count.
+    pub(crate) fn copy(
+        &mut self,
+        command: &Command,
+        data: &mut dyn DataOut,
+        store: &mut impl Store,
+    ) -> Result<(u64, u64), Sense> {
+        let (segments, held_as) = self.check_copy(command, data)?;
         let mut outcome = Outcome::default();
         let result = segments.iter().try_for_each(|segment| {
             outcome.segments += 1;
@@ -96,7 +105,7 @@ impl Unit {
             self.config.blocks_in(first),
             self.config.blocks_in(outcome.bytes),
         );
-        if usage == HOLD_RESULTS {
+        if let Some(list_id) = held_as {
             self.copies.0.insert(list_id, outcome);
         }
         result.map(|()| written)

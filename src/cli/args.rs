@@ -7,14 +7,11 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
 
-use crate::config::{
-    Options, parse_block_size, parse_duration, parse_limit, parse_name, parse_seconds, parse_size,
-    parse_timeout,
+use crate::api::limits::{MAX_NBD_SOCKETS, MAX_PATHS};
+use crate::api::{
+    DiskOrSnapshot, Keep, NbdAddress, Options, Rule, Settings, parse_block_size, parse_iqn,
+    parse_name, parse_portal, parse_seconds, parse_size, parse_timeout,
 };
-use crate::control::Moment;
-use crate::fault::{Keep, Rule, RuleArgs};
-use crate::frontend::nbd;
-use crate::lio::iscsi::{parse_iqn, parse_portal};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -55,7 +52,7 @@ pub enum Command {
     Attach {
         name: String,
         #[command(flatten)]
-        way: WayArgs,
+        transport: TransportArgs,
     },
     /// Unplug one path or all, even in use; the data stays
     Detach {
@@ -71,8 +68,8 @@ pub enum Command {
     },
     /// Remove a disk and its snapshots, or one snapshot; clones live on
     Delete {
-        #[arg(value_name = "NAME[@TAG]", value_parser = Moment::parse)]
-        what: Moment,
+        #[arg(value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse)]
+        what: DiskOrSnapshot,
         /// Unmount and dismantle what uses it; works with the daemon dead too
         #[arg(long, short)]
         force: bool,
@@ -86,8 +83,8 @@ pub enum Command {
     /// Make a disk that shares another's memory until written, and print its device
     #[command(mut_arg("from", |from| from.hide(true)))]
     Clone {
-        #[arg(value_name = "NAME[@TAG]", value_parser = Moment::parse, conflicts_with = "from")]
-        source: Moment,
+        #[arg(value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse, conflicts_with = "from")]
+        source: DiskOrSnapshot,
         #[arg(value_parser = parse_name)]
         new: String,
         #[command(flatten)]
@@ -97,8 +94,8 @@ pub enum Command {
     Rollback { name: String, tag: String },
     /// Write a sparse raw image of one instant, atomically
     Save {
-        #[arg(value_name = "NAME[@TAG]", value_parser = Moment::parse)]
-        what: Moment,
+        #[arg(value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse)]
+        what: DiskOrSnapshot,
         file: PathBuf,
     },
     /// Make a disk misbehave
@@ -110,9 +107,9 @@ pub enum Command {
         /// Which unflushed blocks survive
         #[arg(long, default_value = "none")]
         keep: Keep,
-        /// Decides which blocks `--keep random` keeps
-        #[arg(long, value_name = "N", default_value_t = 0)]
-        seed: u64,
+        /// Decides which blocks `--keep random` keeps [default: 0]
+        #[arg(long, value_name = "N")]
+        seed: Option<u64>,
         /// Cut in place of the Nth write or flush from now, not at once
         #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
         after: Option<u64>,
@@ -129,7 +126,7 @@ pub enum Command {
     /// Record each command for a while, as a table, JSON or a picture
     Trace(TraceArgs),
     /// Run the daemon in the foreground
-    Serve(ServeArgs),
+    Serve(Settings),
     /// Check the kernel, modules, bus, permissions and memory
     Doctor {
         #[arg(long, help = JSON)]
@@ -161,13 +158,13 @@ pub struct DiskArgs {
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     pub timeout: Option<u32>,
     /// A fault rule, as in 'bad-sector --lba 100'; may be repeated
-    #[arg(long = "fault", value_name = "RULE", value_parser = RuleArgs::parse_rule)]
+    #[arg(long = "fault", value_name = "RULE", value_parser = Rule::parse)]
     pub faults: Vec<Rule>,
     /// Number of paths, all with one WWID
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(0..=16))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(0..=i64::from(MAX_PATHS)))]
     pub paths: u8,
     #[command(flatten)]
-    pub way: WayArgs,
+    pub transport: TransportArgs,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
@@ -183,9 +180,9 @@ pub enum Via {
 }
 
 #[derive(Args)]
-pub struct WayArgs {
-    /// The way in
-    #[arg(long, value_name = "WAY", default_value = "loop")]
+pub struct TransportArgs {
+    /// The transport
+    #[arg(long, value_name = "TRANSPORT", default_value = "loop")]
     pub via: Via,
     /// iSCSI: where to listen; beyond loopback it needs --allow or CHAP [default: 127.0.0.1:3260]
     #[arg(long, value_name = "ADDRESS[:PORT]", value_parser = parse_portal)]
@@ -200,11 +197,11 @@ pub struct WayArgs {
     #[arg(long, value_name = "FILE", requires = "chap_user")]
     pub chap_secret_file: Option<PathBuf>,
     /// NBD: sockets between /dev/nbdN and the daemon [default: 2]
-    #[arg(long, value_name = "N", conflicts_with = "listen", value_parser = value_parser!(u8).range(1..=16))]
+    #[arg(long, value_name = "N", conflicts_with = "listen", value_parser = value_parser!(u8).range(1..=i64::from(MAX_NBD_SOCKETS)))]
     pub sockets: Option<u8>,
     /// NBD: serve clients at a Unix socket's path, a PORT of 127.0.0.1, or ADDRESS:PORT
-    #[arg(long, value_name = "WHERE", value_parser = nbd::Address::parse)]
-    pub listen: Option<nbd::Address>,
+    #[arg(long, value_name = "WHERE", value_parser = NbdAddress::parse)]
+    pub listen: Option<NbdAddress>,
     /// NBD: allow --listen beyond loopback, where anyone who reaches the port has the disk
     #[arg(long, requires = "listen")]
     pub allow_remote: bool,
@@ -215,8 +212,8 @@ pub struct RunArgs {
     #[command(flatten)]
     pub disk: DiskArgs,
     /// Start from a clone of this disk or snapshot
-    #[arg(long, value_name = "NAME[@TAG]", value_parser = Moment::parse, conflicts_with = "from")]
-    pub clone: Option<Moment>,
+    #[arg(long, value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse, conflicts_with = "from")]
+    pub clone: Option<DiskOrSnapshot>,
     /// Number of disks
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=1000))]
     pub count: u16,
@@ -267,55 +264,4 @@ pub struct TraceArgs {
     pub svg: Option<PathBuf>,
     #[arg(long, help = JSON)]
     pub json: bool,
-}
-
-const DEFAULT_POLL: &str = "1ms";
-const DEFAULT_BATCH: u16 = 128;
-
-#[derive(Args)]
-#[cfg_attr(test, derive(Debug, PartialEq))]
-pub struct ServeArgs {
-    /// Most memory for all disks together [default: half of RAM]
-    #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
-    pub limit: Option<u64>,
-    /// The longest that a busy disk watches for its next command before it sleeps; 0 never polls
-    #[arg(long, value_name = "DURATION", default_value = DEFAULT_POLL, value_parser = parse_duration)]
-    pub poll: Duration,
-    /// Most commands to one doorbell; 1 turns batching off
-    #[arg(long, value_name = "N", default_value_t = DEFAULT_BATCH, value_parser = value_parser!(u16).range(1..=4096))]
-    pub batch: u16,
-    /// Start on a kernel without TCMU too
-    #[arg(long)]
-    pub tcmu_optional: bool,
-    /// Leave when the last disk is gone, as a daemon that `create` starts does
-    #[arg(long)]
-    pub until_idle: bool,
-}
-
-impl ServeArgs {
-    /// What `SERVE_UNTIL_IDLE` parses to. `create` need not wait for a second parser to be built.
-    pub fn until_idle() -> ServeArgs {
-        ServeArgs {
-            limit: None,
-            poll: parse_duration(DEFAULT_POLL).expect("a valid default"),
-            batch: DEFAULT_BATCH,
-            tcmu_optional: false,
-            until_idle: true,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::control::client::SERVE_UNTIL_IDLE;
-
-    #[test]
-    fn the_short_cut_agrees_with_the_parser() {
-        let parsed = Cli::parse_from(["tcmu-mem"].into_iter().chain(SERVE_UNTIL_IDLE));
-        let Command::Serve(arguments) = parsed.command else {
-            panic!("not serve");
-        };
-        assert_eq!(arguments, ServeArgs::until_idle());
-    }
 }

@@ -6,11 +6,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::connect::client;
 use super::output::{print_json, print_lines};
-use crate::config::human_size;
-use crate::control::{Request, Status, client};
-use crate::daemon::BUS_POLICY_FILE;
-use crate::host::{self, can_load, entries, read_attribute, runtime};
+use crate::api::{Instance, PROTOCOL, Request, Status, human_size};
+use crate::host::{self, BUS_POLICY_FILE, can_load, entries, read_attribute};
 
 const POLICY_FOLDERS: [&str; 2] = ["/etc/dbus-1/system.d", "/usr/share/dbus-1/system.d"];
 const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
@@ -75,7 +74,7 @@ fn module(name: &str, purpose: &str, lack: Outcome) -> Check {
 
 fn kernel() -> Check {
     let release = read_attribute("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let recent = runtime::kernel_version() >= (5, 19);
+    let recent = host::kernel_version() >= (5, 19);
     Check::ok("kernel", &release).unless(
         recent,
         Outcome::Warning,
@@ -93,7 +92,7 @@ fn permissions() -> Check {
         .unwrap_or(0);
     Check::ok("permissions", "root")
         .unless(
-            host::require_root().is_ok(),
+            nix::unistd::geteuid().is_root(),
             Outcome::Failed,
             "not root",
             "run it with sudo",
@@ -175,17 +174,21 @@ fn memory(daemon: Option<&Status>) -> Result<Check> {
         ))
 }
 
-fn daemon(status: &Result<Option<Status>>) -> Check {
-    let waiting = !entries(runtime::STORE).is_empty();
+fn daemon(status: &Result<Option<(Status, u32)>>) -> Check {
+    let waiting =
+        Instance::from_environment().is_ok_and(|instance| !entries(instance.store()).is_empty());
     match status {
-        Ok(Some(daemon)) => Check::ok(
+        Ok(Some((daemon, protocol))) => Check::ok(
             "daemon",
             format!("pid {}, with {} disks", daemon.pid, daemon.disks),
         )
         .unless(
-            daemon.version == env!("CARGO_PKG_VERSION"),
+            daemon.version == env!("CARGO_PKG_VERSION") && *protocol == PROTOCOL,
             Outcome::Warning,
-            format!("it is of release {}", daemon.version),
+            format!(
+                "it is of another release: {}, protocol {protocol}",
+                daemon.version
+            ),
             "restart it; its disks only pause",
         ),
         Ok(None) => Check::ok("daemon", "not running; 'create' and 'run' start one").unless(
@@ -204,12 +207,17 @@ fn daemon(status: &Result<Option<Status>>) -> Check {
 }
 
 pub fn examine(json: bool) -> Result<ExitCode> {
-    let status = client::try_connect().and_then(|connection| {
-        connection
-            .map(|mut daemon| daemon.ask::<Status>(&Request::Status))
-            .transpose()
+    let status = client().and_then(|client| {
+        let ask = |mut daemon: crate::api::Connection| {
+            Ok((daemon.ask::<Status>(&Request::Status)?, daemon.protocol()))
+        };
+        client.try_connect()?.map(ask).transpose()
     });
-    let running = status.as_ref().ok().and_then(Option::as_ref);
+    let running = status
+        .as_ref()
+        .ok()
+        .and_then(Option::as_ref)
+        .map(|(status, _)| status);
     let checks = [
         permissions(),
         kernel(),

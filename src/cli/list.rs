@@ -2,11 +2,9 @@
 
 use anyhow::Result;
 
+use super::connect::ask;
 use super::output::{print_json, print_table};
-use crate::config::human_size;
-use crate::control::client::ask;
-use crate::control::{DiskReport, Request};
-use crate::fault::RuleReport;
+use crate::api::{DiskReport, Request, RuleReport, human_size};
 
 fn rows(disk: &DiskReport) -> Vec<Vec<String>> {
     let row = |name: &str, size, used, own: u64, paths: String, state: String| {
@@ -21,7 +19,7 @@ fn rows(disk: &DiskReport) -> Vec<Vec<String>> {
     };
     let paths: Vec<_> = disk.paths.iter().map(|path| path.device.as_str()).collect();
     let state = match (&disk.problem, disk.faults) {
-        (Some(problem), _) => format!("not ready: {problem}"),
+        (Some(problem), _) => format!("{}: {problem}", disk.state.replace('-', " ")),
         (None, 0) => disk.state.clone(),
         (None, _) => format!("{}, with faults", disk.state),
     };

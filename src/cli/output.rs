@@ -2,11 +2,12 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
+
+use crate::api::one_line;
 
 /// A hostile name must not fill the screen.
 const MAX_MESSAGE_LEN: usize = 1000;
@@ -21,19 +22,6 @@ pub fn output_error(error: io::Error) -> anyhow::Error {
     } else {
         anyhow::Error::new(error).context("cannot write to standard output")
     }
-}
-
-/// Users' text may hold line ends and a terminal's escapes.
-pub fn one_line(text: &str) -> String {
-    text.chars()
-        .map(|letter| {
-            if letter.is_control() {
-                letter.escape_default().to_string()
-            } else {
-                letter.to_string()
-            }
-        })
-        .collect()
 }
 
 pub fn warn(message: &str) {
@@ -51,11 +39,6 @@ pub fn warn(message: &str) {
         _ => letters.iter().collect(),
     };
     let _ = writeln!(io::stderr(), "tcmu-mem: {line}");
-}
-
-pub fn complain(message: &str, status: u8) -> ExitCode {
-    warn(message);
-    status.into()
 }
 
 pub fn print_lines(lines: impl IntoIterator<Item = impl Display>) -> Result<()> {

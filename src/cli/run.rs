@@ -11,10 +11,10 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use super::args::RunArgs;
+use super::connect::client;
 use super::create::create;
 use super::output::warn;
-use crate::config::{Origin, parse_serial};
-use crate::control::{Contents, Moment, NewDisk, Request, client};
+use crate::api::{DiskOrSnapshot, DiskSpec, Origin, Request, Source, parse_serial};
 use crate::host::{random_hex, sys};
 
 const PASSED_ON: [Signal; 6] = [
@@ -48,8 +48,9 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
         return status.map(ExitCode::from);
     }
     // A daemon that was killed meanwhile has to be replaced, since only a daemon can remove them.
-    let removed = client::connect_or_start()
-        .and_then(|connection| connection.ask_and_part(&Request::DeleteOwned));
+    let removed = client()?
+        .connect_or_start()
+        .and_then(|connection| connection.ask_and_close::<()>(&Request::DeleteOwned));
     match (status?, removed.context("cannot remove the disks")) {
         (0, removed) => removed.map(|()| ExitCode::SUCCESS),
         (status, removed) => {
@@ -59,13 +60,13 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
     }
 }
 
-fn make_disks(model: NewDisk, count: u16, disks: &mut Disks) -> Result<()> {
+fn make_disks(model: DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
     for number in 1..=count {
-        let mut new = model.clone();
+        let mut spec = model.clone();
         if count > 1 {
-            new.name = format!("{}-{number}", model.name);
+            spec.name = format!("{}-{number}", model.name);
             // With one serial, multipath would take them for one disk.
-            new.options.serial = new
+            spec.options.serial = spec
                 .options
                 .serial
                 .map(|serial| parse_serial(&format!("{serial}-{number}")))
@@ -74,16 +75,16 @@ fn make_disks(model: NewDisk, count: u16, disks: &mut Disks) -> Result<()> {
         }
         // An image is read once, since a pipe allows no more, and the disks share its memory.
         if let Some(first) = disks.names.first().filter(|_| model.options.from.is_some()) {
-            (new.options.from, new.contents) = (
+            (spec.options.from, spec.source) = (
                 None,
-                Contents::Clone(Moment {
+                Source::Clone(DiskOrSnapshot {
                     name: first.clone(),
                     tag: None,
                 }),
             );
         }
-        let name = new.name.clone();
-        disks.paths.extend(create(new)?);
+        let name = spec.name.clone();
+        disks.paths.extend(create(spec)?);
         disks.names.push(name);
     }
     Ok(())

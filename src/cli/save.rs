@@ -4,12 +4,13 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use super::connect::client;
 use super::output::progress_bar;
-use crate::control::{Frame, Moment, Request, SaveHeader, client};
+use crate::api::{DiskOrSnapshot, Frame, Request, SaveHeader};
 use crate::image::Draft;
 
-pub fn save(what: Moment, path: &Path) -> Result<()> {
-    let mut connection = client::connect()?;
+pub fn save(what: DiskOrSnapshot, path: &Path) -> Result<()> {
+    let mut connection = client()?.connect()?;
     let draft = Draft::new(path)?;
     let header: SaveHeader = connection.ask(&Request::Save(what))?;
     draft.set_len(header.size)?;

@@ -6,11 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::args::StatsArgs;
+use super::connect::ask;
 use super::output::{print_json, print_lines, print_table};
-use crate::config::human_size;
-use crate::control::client::ask;
-use crate::control::{Request, StatsReport};
-use crate::disk::Totals;
+use crate::api::{Request, StatsReport, Totals, human_size};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -16,20 +16,17 @@ use zbus::fdo::{ObjectManager, RequestNameFlags};
 use zbus::names::{OwnedUniqueName, WellKnownName};
 use zbus::{Address, MatchRule, interface};
 
-use super::contents::open_image;
-use super::{Daemon, spawn};
-use crate::config::{CFGSTRING_HELP, Options, SUBTYPE};
-
-pub const BUS_POLICY: &str = include_str!("../../dist/org.kernel.TCMUService1.tcmu-mem.conf");
-pub const BUS_POLICY_FILE: &str = "org.kernel.TCMUService1.tcmu-mem.conf";
+use super::adoption;
+use super::context::Daemon;
+use super::events::spawn;
+use super::loading::open_image;
+use crate::api::{CFGSTRING_HELP, Options, SUBTYPE};
 
 const SERVICE: WellKnownName = WellKnownName::from_static_str_unchecked("org.kernel.TCMUService1");
 const SERVICE_PATH: &str = "/org/kernel/TCMUService1";
 const MANAGER: &str = "org.kernel.TCMUService1.HandlerManager1";
 const MANAGER_PATH: &str = "/org/kernel/TCMUService1/HandlerManager1";
-/// The longest that joining the bus is put off.
-const CUE_PATIENCE: Duration = Duration::from_secs(1);
-const CALL_PATIENCE: Duration = Duration::from_secs(20);
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// How often, and how far apart, a bus that has gone away is tried again.
 const RECONNECTIONS: (u32, Duration) = (30, Duration::from_secs(2));
 
@@ -62,32 +59,23 @@ impl Handler {
         if let Some(image) = Options::from_cfgstring(cfgstring)?.from {
             open_image(&image).context("bad value for \"from\"")?;
         }
-        let mut supervisor = self.0.supervisor();
-        supervisor.check_room()?;
-        supervisor.follow_tcmu()?;
+        self.0.registry.check_room()?;
+        adoption::follow_tcmu(&self.0)?;
         // A backstore is about to be made, and tcmu-runner would veto it.
         Ok(uio::netlink::turn_replies_off()?)
     }
 }
 
-/// Joins the bus at the cue. The receiver hears once targetcli can see us, or once it is clear that it cannot.
-pub fn start(daemon: Arc<Daemon>, cue: Receiver<()>) -> Result<Receiver<()>> {
+/// Joins the bus. The receiver hears once targetcli can see us, or once it is clear that it cannot.
+pub fn start(daemon: Arc<Daemon>) -> Result<Receiver<()>> {
     let (settled, receiver) = channel();
     spawn("bus", move || {
-        let _ = cue.recv_timeout(CUE_PATIENCE);
-        drop(cue);
         let mut attempts_left = 0;
         loop {
             let mut worked = false;
             let Err(error) = attend(&daemon, &settled, &mut worked);
             let problem = format!("{error:#}");
-            if daemon
-                .bus_problem
-                .lock()
-                .expect("no panic")
-                .replace(problem.clone())
-                .is_none()
-            {
+            if daemon.bus_problem.lock().replace(problem.clone()).is_none() {
                 log::warn!(
                     "targetcli will not show user:mem, but every tcmu-mem command works: {problem}; see 'tcmu-mem doctor'"
                 );
@@ -126,7 +114,7 @@ fn attend(
 ) -> Result<std::convert::Infallible> {
     let requests = watch_the_name()?;
     let connection = system_bus()?
-        .method_timeout(CALL_PATIENCE)
+        .method_timeout(CALL_TIMEOUT)
         .serve_at(format!("{SERVICE_PATH}/{SUBTYPE}"), Handler(daemon.clone()))?
         .serve_at(SERVICE_PATH, ObjectManager)?
         .build()?;
@@ -157,7 +145,7 @@ fn attend(
         problem
             .iter()
             .for_each(|problem| log::warn!("targetcli may not show user:mem: {problem}"));
-        *daemon.bus_problem.lock().expect("no panic") = problem;
+        *daemon.bus_problem.lock() = problem;
     };
     settle();
     *worked = true;

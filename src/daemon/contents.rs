@@ -1,198 +1,144 @@
-//! Requests that move or replace a disk's bytes, or watch them. They take long, so none holds the supervisor.
+//! Requests that replace a disk's bytes, send them, or watch them.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use indicatif::ProgressBar;
+use anyhow::Result;
 use scsi::Attention;
 
-use super::paths::DEVICE_PATIENCE;
-use super::{Daemon, spawn};
-use crate::control::{Connection, Frame, Moment, SaveHeader, TraceHeader, pack_trace};
-use crate::disk::{Disk, Trace};
-use crate::frontend::tcmu::identity;
+use super::entry::Entry;
+use super::paths::DEVICE_TIMEOUT;
+use crate::api::{Connection, Frame, SaveHeader, TraceHeader, pack_trace, refuse};
+use crate::engine::{Disk, Trace};
+use crate::host::lio::Export;
 use crate::host::{BlockDevice, Uevents, Usage};
-use crate::image::{Image, PIECE};
-use crate::lio::Export;
+use crate::image::PIECE;
+use crate::transport::tcmu::identity;
 
 const TRACE_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Opens the image of a cfgstring. Opening a pipe could wait for ever.
-pub fn open_image(path: &Path) -> Result<Image> {
-    let kind = std::fs::metadata(path)
-        .with_context(|| format!("cannot open the image {path:?}"))?
-        .file_type();
-    ensure!(
-        !std::os::unix::fs::FileTypeExt::is_fifo(&kind),
-        "the image {path:?} is a pipe; use 'tcmu-mem create --from'"
-    );
-    Image::open(path, ProgressBar::hidden())
-}
-
-/// Fills a disk from its `from=` option. It answers "becoming ready" meanwhile.
-pub fn load_in_background(disk: Arc<Disk>) -> Result<()> {
-    spawn("load", move || {
-        let load = || {
-            let path = disk
-                .state()
-                .record
-                .options
-                .from
-                .clone()
-                .context("it has no image")?;
-            disk.discard_all()?;
-            disk.finish_making(open_image(&path)?.read(|offset, bytes| disk.load(offset, bytes))?)
-        };
-        match load() {
-            Ok(()) => log::info!("{}: its image is loaded", disk.name()),
-            Err(error) => {
-                log::error!("{}: not ready: {error:#}", disk.name());
-                let _ = disk.condemn(format!(
-                    "{error:#}; then delete the disk and create it again"
-                ));
-            }
-        }
-    })
-}
-
 /// Replaces a disk's bytes such that no page cache keeps the old ones or writes them back.
 fn swap_contents(
+    connection: &mut Connection,
     disk: &Disk,
     devices: &[BlockDevice],
     attention: Attention,
-    swap: impl FnOnce() -> Result<()>,
+    swap: impl FnOnce() -> crate::api::Result<()>,
 ) -> Result<()> {
-    BlockDevice::drop_page_caches(devices.iter().flat_map(BlockDevice::stack))?;
-    swap()?;
+    disk.while_draining(|| {
+        BlockDevice::drop_page_caches(devices.iter().flat_map(BlockDevice::stack))?;
+        anyhow::Ok(swap()?)
+    })?;
     for device in devices {
-        device.revalidate()?;
-        Uevents::announce_change(device, Instant::now() + DEVICE_PATIENCE)?;
+        BlockDevice::drop_page_caches(device.stack())?;
+        // Some devices can have no partitions, and refuse to look for any.
+        if device.reread_partitions().is_err() && !device.partitions().is_empty() {
+            let path = device.path();
+            connection.warn(format!(
+                "the kernel keeps the partitions that {path} had, since one is in use; end that, and run 'blockdev --rereadpt {path}'"
+            ));
+        }
+        Uevents::announce_change(device, Instant::now() + DEVICE_TIMEOUT)?;
     }
-    // The kernel has heard the news on our account, and whoever asks next should hear it too.
+    // The kernel has collected the attention on our account, and whoever asks next should get it too.
     if !devices.is_empty() {
-        disk.change(|state| state.announce(attention));
+        disk.change(|state| state.raise(attention));
     }
     Ok(())
 }
 
-fn mounted(devices: &[BlockDevice]) -> Option<String> {
-    let usage = Usage::now();
-    devices.iter().find_map(|device| usage.mounted(device))
+pub fn rollback(connection: &mut Connection, entry: &Entry, tag: &str) -> Result<()> {
+    let _lock = entry.lock()?;
+    let (disk, devices) = (&entry.disk, entry.local_devices(&Export::all()));
+    disk.freeze(Some(tag))?;
+    let (usage, name) = (Usage::now(), disk.name());
+    if let Some(user) = usage.mounted(&devices) {
+        refuse!(InUse, "cannot roll {name:?} back: {user}; unmount it first");
+    }
+    if let Some(user) = Usage::built_on(&devices) {
+        refuse!(
+            InUse,
+            "cannot roll {name:?} back: {user}, which would keep what it has read; deactivate that first"
+        );
+    }
+    swap_contents(connection, disk, &devices, Attention::MediumChanged, || {
+        disk.rollback(tag)
+    })
 }
 
-impl Daemon {
-    fn disk_and_devices(&self, name: &str) -> Result<(Arc<Disk>, Vec<BlockDevice>)> {
-        let supervisor = self.supervisor();
-        let entry = supervisor.entry(name)?;
-        Ok((entry.disk.clone(), entry.local_devices(&Export::all())))
+pub fn power_on(connection: &mut Connection, entry: &Entry, force: bool) -> Result<()> {
+    let disk = &entry.disk;
+    if !disk.disarm()? {
+        return Ok(());
     }
-
-    pub(super) fn rollback(&self, name: &str, tag: &str) -> Result<()> {
-        let (disk, devices) = self.disk_and_devices(name)?;
-        disk.instant(Some(tag))?;
-        if let Some(user) = mounted(&devices) {
-            bail!("cannot roll {name:?} back: {user}; unmount it first");
-        }
-        swap_contents(&disk, &devices, Attention::MediumChanged, || {
-            disk.rollback(tag)
-        })
-    }
-
-    pub(super) fn power_on(&self, name: &str, force: bool) -> Result<()> {
-        let (disk, devices) = self.disk_and_devices(name)?;
-        if !disk.disarm()? {
-            return Ok(());
-        }
-        if let Some(user) = mounted(&devices).filter(|_| !force) {
-            bail!(
-                "{name:?} stays off: {user}, and would write what it remembers from before the cut; unmount it first, or add --force"
-            );
-        }
-        swap_contents(&disk, &devices, Attention::PowerOn, || disk.power_on())
-    }
-
-    pub(super) fn save(&self, connection: &mut Connection, what: &Moment) -> Result<()> {
-        let disk = self.supervisor().disk(&what.name)?;
-        let instant = disk.instant(what.tag.as_deref())?;
-        drop(disk);
-        connection.reply(&Ok(SaveHeader {
-            size: instant.size,
-            used: instant.used_bytes(),
-        }))?;
-        let mut buffer = vec![0; PIECE];
-        let mut offset = 0;
-        while offset < instant.size {
-            let left = instant.size - offset;
-            let near = instant.extent(offset, left.min(PIECE as u64));
-            if near.mapped {
-                let bytes = &mut buffer[..near.len as usize];
-                instant.read(offset, bytes);
-                connection.send_frame(Frame::Bytes(offset, bytes))?;
-            }
-            offset += if near.mapped {
-                near.len
-            } else {
-                instant.extent(offset, left).len
-            };
-        }
-        let size = instant.size;
-        // The memory is back by the time that the command returns.
-        drop(instant);
-        connection.send_frame(Frame::End(size))
-    }
-
-    pub(super) fn trace(
-        &self,
-        connection: &mut Connection,
-        name: &str,
-        duration: Duration,
-    ) -> Result<()> {
-        let (disk, header) = {
-            let supervisor = self.supervisor();
-            let entry = supervisor.entry(name)?;
-            let record = entry.disk.state().record.clone();
-            let serial = identity(&record, entry.backstore.as_ref()).serial;
-            (
-                entry.disk.clone(),
-                TraceHeader {
-                    name: record.name,
-                    serial,
-                    size: record.size,
-                    block_size: record.block_size,
-                },
-            )
-        };
-        let trace = Arc::new(Trace::begin());
-        let end = Instant::now() + duration;
-        let ours = disk
-            .change(|state| Arc::ptr_eq(state.trace.get_or_insert_with(|| trace.clone()), &trace));
-        ensure!(
-            ours,
-            "{name:?} is being traced already; wait for that trace to end"
+    let _lock = entry.lock()?;
+    let devices = entry.local_devices(&Export::all());
+    if !force && let Some(user) = Usage::now().mounted(&devices) {
+        refuse!(
+            InUse,
+            "{:?} stays off: {user}, and would write what it remembers from before the cut; unmount it first, or add --force",
+            disk.name()
         );
-        let send = |connection: &mut Connection| {
-            let (commands, dropped) = trace.take();
-            connection
-                .send_frame(Frame::Bytes(dropped, &pack_trace(&commands)))
-                .map(|()| dropped)
-        };
-        let mut stream = || {
-            connection.reply(&Ok(&header))?;
-            while let Some(left) = end
-                .checked_duration_since(Instant::now())
-                .filter(|_| disk.state().volume.is_on_file())
-            {
-                std::thread::sleep(left.min(TRACE_INTERVAL));
-                send(connection)?;
-            }
-            anyhow::Ok(())
-        };
-        let streamed = stream();
-        disk.change(|state| state.trace = None);
-        streamed?;
-        let dropped = send(connection)?;
-        connection.send_frame(Frame::End(dropped))
     }
+    swap_contents(connection, disk, &devices, Attention::PowerOn, || {
+        disk.power_on()
+    })
+}
+
+pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {
+    let frozen = disk.freeze(tag)?;
+    drop(disk);
+    let size = frozen.size;
+    connection.reply(Ok(SaveHeader {
+        size,
+        used: frozen.used_bytes(),
+    }))?;
+    let mut buffer = vec![0; PIECE];
+    let mut offset = 0;
+    while offset < size {
+        let near = frozen.extent(offset, (size - offset).min(PIECE as u64));
+        if near.mapped {
+            let bytes = &mut buffer[..near.len as usize];
+            frozen.read(offset, bytes);
+            connection.send_frame(Frame::Bytes(offset, bytes))?;
+        }
+        offset += if near.mapped {
+            near.len
+        } else {
+            frozen.extent(offset, size - offset).len
+        };
+    }
+    // The memory is back by the time that the command returns.
+    drop(frozen);
+    Ok(connection.send_frame(Frame::End(size))?)
+}
+
+pub fn trace(connection: &mut Connection, entry: &Entry, duration: Duration) -> Result<()> {
+    let (disk, config) = (&entry.disk, entry.disk.config());
+    let header = TraceHeader {
+        serial: identity(&config, entry.backstore().as_ref()).serial,
+        name: config.name,
+        size: config.size,
+        block_size: config.block_size,
+    };
+    let (trace, end) = (Arc::new(Trace::begin()), Instant::now() + duration);
+    let send = |connection: &mut Connection| {
+        let (commands, dropped) = trace.take();
+        connection
+            .send_frame(Frame::Bytes(dropped, &pack_trace(&commands)))
+            .map(|()| dropped)
+    };
+    disk.while_tracing(&trace, || {
+        connection.reply(Ok(&header))?;
+        while let Some(left) = end
+            .checked_duration_since(Instant::now())
+            .filter(|_| disk.is_on_file())
+        {
+            std::thread::sleep(left.min(TRACE_INTERVAL));
+            send(connection)?;
+        }
+        anyhow::Ok(())
+    })??;
+    let dropped = send(connection)?;
+    Ok(connection.send_frame(Frame::End(dropped))?)
 }

@@ -1,49 +1,142 @@
-//! A disk with the paths that lead to it.
+//! A disk with the paths that lead to it, and the lock under which they change.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use uio::Backstore;
 
-use crate::control::PathReport;
-use crate::disk::Disk;
-use crate::frontend::Path;
-use crate::frontend::tcmu::Worker;
-use crate::host::BlockDevice;
-use crate::lio::Export;
+use crate::api::{Error, PathReport, Result};
+use crate::engine::Disk;
+use crate::host::lio::Export;
+use crate::host::{BlockDevice, Link};
+use crate::transport::Path;
+use crate::transport::tcmu::Worker;
+
+/// A backstore, and the thread that serves it or the reason why none does.
+#[derive(Clone)]
+pub struct Ring {
+    pub backstore: Backstore,
+    pub worker: Result<Arc<Worker>, String>,
+}
+
+impl Ring {
+    pub fn is_served(&self) -> bool {
+        self.worker.as_ref().is_ok_and(|worker| !worker.has_ended())
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        let cause = self
+            .worker
+            .as_ref()
+            .map_or_else(|cause| Some(cause.clone()), |worker| worker.failure())?;
+        Some(format!(
+            "its backstore cannot be served: {cause}; restart the daemon"
+        ))
+    }
+}
 
 /// The paths through LIO are not kept here: targetcli can change them at any time, so each method takes
 /// `Export::all()`.
 pub struct Entry {
     pub disk: Arc<Disk>,
-    pub backstore: Option<Backstore>,
-    pub worker: Option<Worker>,
+    /// Held by a command that may wait for the disk's I/O. Reports and fault rules never take it, so they
+    /// work on a disk that hangs.
+    operation: Mutex<()>,
+    /// Its paths are being taken down.
+    pub removing: AtomicBool,
+    ring: Mutex<Option<Ring>>,
     /// Through ublk and NBD.
-    pub direct: Vec<Box<dyn Path>>,
+    direct: Mutex<Vec<Arc<dyn Path>>>,
+    /// These two only put in order the threads that change the link, or the paths' timeouts.
+    link: Mutex<()>,
+    pub timeouts: Mutex<()>,
 }
 
 impl Entry {
-    pub fn new(disk: Arc<Disk>) -> Entry {
-        Entry {
+    pub fn new(disk: Arc<Disk>) -> Arc<Entry> {
+        Arc::new(Entry {
             disk,
-            backstore: None,
-            worker: None,
-            direct: Vec::new(),
+            operation: Mutex::default(),
+            removing: AtomicBool::new(false),
+            ring: Mutex::default(),
+            direct: Mutex::default(),
+            link: Mutex::default(),
+            timeouts: Mutex::default(),
+        })
+    }
+
+    /// Waits for the disk's other commands, one of which may delete it.
+    pub fn lock(&self) -> Result<MutexGuard<'_, ()>> {
+        let guard = self.operation.lock();
+        if self.disk.is_deleted() {
+            Err(Error::deleted(&self.disk.name()))
+        } else {
+            Ok(guard)
         }
     }
 
+    /// None if the wait is over first, or the disk is deleted.
+    pub fn lock_within(&self, timeout: Duration) -> Option<MutexGuard<'_, ()>> {
+        self.operation
+            .try_lock_for(timeout)
+            .filter(|_| !self.disk.is_deleted())
+    }
+
+    pub fn ring(&self) -> Option<Ring> {
+        self.ring.lock().clone()
+    }
+
+    pub fn backstore(&self) -> Option<Backstore> {
+        self.ring.lock().as_ref().map(|ring| ring.backstore.clone())
+    }
+
+    /// Stops the thread of the ring that it had.
+    pub fn set_ring(&self, ring: Option<Ring>) {
+        let earlier = std::mem::replace(&mut *self.ring.lock(), ring);
+        if let Some(Ring {
+            worker: Ok(worker), ..
+        }) = earlier
+        {
+            worker.stop();
+        }
+    }
+
+    pub fn add_direct_path(&self, path: Arc<dyn Path>) {
+        self.direct.lock().push(path);
+    }
+
+    pub fn remove_direct_path(&self, path: &Arc<dyn Path>) -> anyhow::Result<()> {
+        path.remove()?;
+        self.direct.lock().retain(|known| !Arc::ptr_eq(known, path));
+        Ok(())
+    }
+
+    /// Also those that someone else has removed.
+    pub fn known_direct_paths(&self) -> Vec<Arc<dyn Path>> {
+        self.direct.lock().clone()
+    }
+
+    pub fn direct_paths(&self) -> Vec<Arc<dyn Path>> {
+        let mut paths = self.known_direct_paths();
+        paths.retain(|path| !path.is_gone());
+        paths
+    }
+
+    fn direct_devices(&self) -> impl Iterator<Item = BlockDevice> {
+        self.direct_paths()
+            .into_iter()
+            .filter_map(|path| path.device())
+    }
+
     pub fn exports(&self, all: &[Export]) -> Vec<Export> {
-        let folder = self.backstore.as_ref().map(Backstore::folder);
+        let folder = self.backstore().as_ref().map(Backstore::folder);
         all.iter()
             .filter(|export| Some(&export.backstore) == folder.as_ref())
             .cloned()
             .collect()
-    }
-
-    pub fn direct_paths(&self) -> impl Iterator<Item = &dyn Path> {
-        self.direct
-            .iter()
-            .map(AsRef::as_ref)
-            .filter(|path| !path.is_gone())
     }
 
     /// The block devices that exist only because of it.
@@ -54,7 +147,7 @@ impl Entry {
             .filter_map(Export::device)
             .collect();
         devices.sort_by_key(|device| (device.0.len(), device.clone()));
-        devices.extend(self.direct_paths().filter_map(Path::device));
+        devices.extend(self.direct_devices());
         devices
     }
 
@@ -69,18 +162,18 @@ impl Entry {
     pub fn local_devices(&self, all: &[Export]) -> Vec<BlockDevice> {
         self.scsi_devices(all)
             .into_iter()
-            .chain(self.direct_paths().filter_map(Path::device))
+            .chain(self.direct_devices())
             .collect()
     }
 
     /// Local devices come first, and SCSI disks first of those.
     pub fn paths(&self, all: &[Export]) -> Vec<PathReport> {
         let exports = self.exports(all).into_iter().map(|export| PathReport {
-            via: export.way(),
+            via: export.transport(),
             device: export.address(),
         });
-        let direct = self.direct_paths().map(|path| PathReport {
-            via: path.way().to_owned(),
+        let direct = self.direct_paths().into_iter().map(|path| PathReport {
+            via: path.transport().to_owned(),
             device: path.address(),
         });
         let mut paths: Vec<_> = exports.chain(direct).collect();
@@ -95,9 +188,17 @@ impl Entry {
         paths
     }
 
-    pub fn follow_faults(&self) {
-        let record = self.disk.state().record.clone();
-        self.direct_paths()
-            .for_each(|path| path.follow_faults(&record));
+    /// Makes its link lead to one of its devices, or removes the link.
+    pub fn mend_link<A: AsRef<[Export]>>(&self, all: impl FnOnce() -> A) {
+        let _order = self.link.lock();
+        // Its name may be another disk's by now.
+        if !self.disk.is_deleted() {
+            let devices = if self.removing.load(SeqCst) {
+                Vec::new()
+            } else {
+                self.devices(all().as_ref())
+            };
+            Link(self.disk.name()).point_at(&devices);
+        }
     }
 }

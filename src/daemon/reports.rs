@@ -1,106 +1,101 @@
-//! What `list` and `stats` are told.
+//! What `list`, `stats` and `doctor` are told. None of it waits for a disk's I/O, or holds that up.
 
-use anyhow::Result;
-
+use super::adoption;
+use super::context::Daemon;
 use super::entry::Entry;
-use super::supervisor::Supervisor;
-use crate::control::{DiskReport, SnapshotReport, StatsReport};
-use crate::disk::Phase;
-use crate::frontend::tcmu::identity;
+use crate::api::{DiskReport, Result, StatsReport, Status};
+use crate::engine::Phase;
 use crate::host::Link;
-use crate::lio::Export;
+use crate::host::lio::Export;
+use crate::transport::tcmu::identity;
 
-impl Entry {
-    fn report(&self, all: &[Export]) -> DiskReport {
-        let paths = self.paths(all);
-        let state = self.disk.state();
-        let (record, volume, options) = (&state.record, &state.volume, &state.record.options);
-        let identity = identity(record, self.backstore.as_ref());
-        let own_bytes = |tag| {
-            let mut survey = crate::store::Survey::default();
-            loop {
-                if let Some(bytes) = volume.survey(tag, &mut survey) {
-                    return bytes;
-                }
-            }
-        };
-        let (used, own) = (volume.used_bytes(), own_bytes(None));
-        let link = Link(record.name.clone());
-        let snapshots = volume.snapshots().iter().map(|snapshot| {
-            let (used, own) = (snapshot.used_bytes(), own_bytes(Some(&snapshot.tag)));
-            SnapshotReport {
-                name: format!("{}@{}", record.name, snapshot.tag),
-                tag: snapshot.tag.clone(),
-                size: snapshot.size,
-                used,
-                own,
-            }
-        });
-        let (phase, problem) = match &record.phase {
-            Phase::Making | Phase::Loading => ("loading", None),
-            Phase::Ready => ("ready", None),
-            Phase::Off => ("off", None),
-            Phase::Unusable(reason) => ("not-ready", Some(reason.clone())),
-        };
-        DiskReport {
-            name: record.name.clone(),
-            size: record.size,
-            used,
-            own,
-            shared: used.saturating_sub(own),
-            limit: options.limit,
-            device: paths.first().map(|path| path.device.clone()),
-            link: link
-                .target()
-                .map(|_| link.path().to_string_lossy().into_owned()),
-            paths,
-            state: phase.to_owned(),
-            problem,
-            block_size: record.block_size,
-            physical: record.physical_block_size(),
-            wwid: identity
-                .naa()
-                .iter()
-                .fold("3".to_owned(), |text, byte| format!("{text}{byte:02x}")),
-            serial: identity.serial,
-            vendor: identity.vendor,
-            product: identity.product,
-            read_only: options.read_only,
-            rotational: options.rotational,
-            allow_erase: options.allow_erase,
-            cache: options.cache.unwrap_or_default(),
-            faults: record.faults.report(volume.counters()).len(),
-            snapshots: snapshots.collect(),
+pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
+    let (disk, paths) = (&entry.disk, entry.paths(all));
+    let record = disk.record();
+    let (config, options) = (&record.config, &record.config.options);
+    let identity = identity(config, entry.backstore().as_ref());
+    let own = disk.own_bytes(None);
+    let used = disk.state().used_bytes();
+    let link = Link(config.name.clone());
+    let ring_problem = entry.ring().and_then(|ring| ring.problem());
+    let (state, problem) = match &record.phase {
+        Phase::Failed(reason) => ("not-ready", Some(reason.clone())),
+        _ if ring_problem.is_some() && entry.direct_paths().is_empty() => {
+            ("not-ready", ring_problem)
         }
-    }
-
-    fn stats(&self) -> StatsReport {
-        let state = self.disk.state();
-        let record = &state.record;
-        StatsReport {
-            name: record.name.clone(),
-            size: record.size,
-            used: state.volume.used_bytes(),
-            totals: self.disk.stats.totals(record.block_size),
-        }
+        Phase::Creating | Phase::Loading => ("loading", ring_problem),
+        Phase::Ready => ("ready", ring_problem),
+        Phase::Off => ("off", ring_problem),
+    };
+    DiskReport {
+        name: config.name.clone(),
+        size: config.size,
+        used,
+        own: own.min(used),
+        shared: used.saturating_sub(own),
+        limit: options.limit,
+        device: paths.first().map(|path| path.device.clone()),
+        link: link
+            .target()
+            .map(|_| link.path().to_string_lossy().into_owned()),
+        paths,
+        state: state.to_owned(),
+        problem,
+        block_size: config.block_size,
+        physical: config.physical_block_size(),
+        wwid: identity
+            .naa()
+            .iter()
+            .fold("3".to_owned(), |text, byte| format!("{text}{byte:02x}")),
+        serial: identity.serial,
+        vendor: identity.vendor,
+        product: identity.product,
+        read_only: options.read_only,
+        rotational: options.rotational,
+        allow_erase: options.allow_erase,
+        cache: options.cache.unwrap_or_default(),
+        faults: record.faults.rules().len(),
+        snapshots: disk.report_snapshots(),
     }
 }
 
-impl Supervisor {
-    pub fn list(&mut self) -> Vec<DiskReport> {
-        // What targetcli did a moment ago should show, although its news may still be on the way.
-        self.catch_up_with_kernel();
-        let all = Export::all();
-        self.entries
-            .values()
-            .map(|entry| entry.report(&all))
-            .collect()
-    }
+pub fn list(daemon: &Daemon) -> Vec<DiskReport> {
+    // What targetcli did a moment ago should show, although its announcement may still be on the way.
+    adoption::catch_up(daemon);
+    let all = Export::all();
+    daemon
+        .registry
+        .all()
+        .iter()
+        .map(|entry| report(entry, &all))
+        .collect()
+}
 
-    pub fn stats(&self, name: Option<&str>) -> Result<Vec<StatsReport>> {
-        match name {
-            Some(name) => Ok(vec![self.entry(name)?.stats()]),
-            None => Ok(self.entries.values().map(Entry::stats).collect()),
+pub fn stats(daemon: &Daemon, name: Option<&str>) -> Result<Vec<StatsReport>> {
+    let entries = match name {
+        Some(name) => vec![daemon.registry.get(name)?],
+        None => daemon.registry.all(),
+    };
+    let stats = entries.iter().map(|entry| {
+        let config = entry.disk.config();
+        let used = entry.disk.state().used_bytes();
+        StatsReport {
+            totals: entry.disk.stats.totals(config.block_size),
+            name: config.name,
+            size: config.size,
+            used,
         }
+    });
+    Ok(stats.collect())
+}
+
+pub fn status(daemon: &Daemon) -> Status {
+    Status {
+        pid: std::process::id(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        disks: daemon.registry.count(),
+        used: daemon.storage.used_bytes(),
+        limit: daemon.storage.limit_bytes(),
+        bus_problem: daemon.bus_problem.lock().clone(),
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag, mknod};
 
-use super::{Errand, entries, file_name, read_attribute, write_attribute};
+use super::{Helper, Task, entries, file_name, read_attribute, write_attribute};
 
 /// Holds the kernel's name for it, such as `sda`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,7 +45,7 @@ impl BlockDevice {
         if writes.is_empty() {
             Ok(())
         } else {
-            Errand::Write(writes).run()
+            Task::Write(writes).run()
         }
     }
 
@@ -84,6 +84,10 @@ impl BlockDevice {
         children
     }
 
+    pub fn with_partitions(&self) -> Vec<BlockDevice> {
+        [self.partitions(), vec![self.clone()]].concat()
+    }
+
     /// Device-mapper and md devices that are built on it.
     pub fn holders(&self) -> Vec<BlockDevice> {
         self.named_in("holders")
@@ -117,7 +121,7 @@ impl BlockDevice {
         if paths.is_empty() {
             Ok(())
         } else {
-            Errand::DropPageCaches(paths).run()
+            Task::DropPageCaches(paths).run()
         }
     }
 
@@ -137,11 +141,8 @@ impl BlockDevice {
         }
     }
 
-    /// Makes the kernel see a disk whose bytes have changed behind its back.
-    pub fn revalidate(&self) -> Result<()> {
-        BlockDevice::drop_page_caches(self.stack())?;
-        // The kernel keeps the old table while a partition is open, and some devices have none.
-        let _ = Errand::RereadPartitions(self.path().into()).run();
-        Ok(())
+    /// The kernel refuses while a partition is open.
+    pub fn reread_partitions(&self) -> Result<()> {
+        Task::RereadPartitions(self.path().into()).run()
     }
 }

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+
+use crate::api::require;
 
 /// sudo's and cron's PATH may lack the sbin folders.
 pub(super) fn system_tool(name: &str) -> Command {
@@ -38,8 +40,9 @@ fn modprobe(module: &str) -> bool {
 
 /// `feature` is what users know the module as.
 pub fn load_module(module: &str, feature: &str) -> Result<()> {
-    ensure!(
+    require!(
         is_loaded(module) || modprobe(module),
+        Unsupported,
         "this kernel has no {feature}: the module {module} cannot be loaded; install the kernel's extra modules or boot a kernel that has it"
     );
     Ok(())

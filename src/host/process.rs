@@ -4,15 +4,14 @@ use std::os::fd::AsFd;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use serde::{Deserialize, Serialize};
 
 use super::{read_attribute, sys};
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Process {
     pub pid: i32,
     /// In clock ticks since boot.
-    started: u64,
+    pub started: u64,
 }
 
 impl Process {

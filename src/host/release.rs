@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::modules::system_tool;
 use super::usage::loop_devices_on;
-use super::{BlockDevice, Errand, Usage};
+use super::{BlockDevice, Helper, Task, Usage};
 
 /// Unmounts and dismantles whatever rests on these devices alone. Something that also rests on another
 /// disk is someone else's too: it only loses a member.
@@ -22,13 +22,13 @@ pub fn release(devices: &[BlockDevice]) {
         if Usage::now().is_on_top(point, &doomed) {
             report(
                 &point.to_string_lossy(),
-                Errand::Unmount(point.as_os_str().as_encoded_bytes().to_vec()).run(),
+                Task::Unmount(point.as_os_str().as_encoded_bytes().to_vec()).run(),
             );
         }
     }
     for device in doomed.iter().rev() {
         if usage.is_swap(device) {
-            report(&device.label(), Errand::SwapOff(device.path()).run());
+            report(&device.label(), Task::SwapOff(device.path()).run());
         }
         if let Some(name) = device.attribute("dm/name") {
             // Deferred, it goes when its last user does.
@@ -37,7 +37,7 @@ pub fn release(devices: &[BlockDevice]) {
         } else if device.attribute("md/array_state").is_some() {
             report(
                 &device.path(),
-                Errand::Write(vec![(
+                Task::Write(vec![(
                     device.sysfs().join("md/array_state"),
                     "clear".to_owned(),
                 )])

@@ -1,9 +1,10 @@
-//! The daemon's folder under `/run`, which is for root alone, and the daemon's standing on the machine.
+//! An instance's folder, which is for its owner alone, and the daemon's standing on the machine.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -11,49 +12,48 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::mman::{MlockAllFlags, mlockall};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::{Process, read_attribute, sys, write_attribute};
-
-pub const FOLDER: &str = "/run/tcmu-mem";
-pub const SOCKET: &str = "/run/tcmu-mem/control.sock";
-pub const STORE: &str = "/run/tcmu-mem/store";
-/// Of a daemon that `create` or `run` has started.
-pub const LOG: &str = "/run/tcmu-mem/log";
-const LOCK: &str = "/run/tcmu-mem/lock";
+use super::{entries, kernel_version, sys, write_attribute};
+use crate::api::Instance;
 
 /// A disk takes four descriptors, and more for ublk and NBD.
 const WANTED_DESCRIPTORS: u64 = 65536;
 
-pub fn make_folder() -> Result<()> {
+pub fn make_folder(folder: &Path) -> Result<()> {
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
-        .create(FOLDER)
-        .and_then(|()| fs::set_permissions(FOLDER, Permissions::from_mode(0o700)))
-        .with_context(|| format!("cannot make {FOLDER}"))
+        .create(folder)
+        .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o700)))
+        .with_context(|| format!("cannot make {}", folder.display()))
 }
 
 /// The right to the store and the backstores, for as long as this process lives or holds it.
-pub struct Lock(File);
+pub struct Lock {
+    file: File,
+    instance: Instance,
+}
 
 impl Lock {
     /// None if a daemon holds it. One that is on its way out, or a command that holds it briefly, is waited for.
-    pub fn take() -> Result<Option<Lock>> {
-        make_folder()?;
+    pub fn take(instance: &Instance) -> Result<Option<Lock>> {
+        make_folder(instance.folder())?;
+        let path = instance.lock();
+        let failed = |doing: &str| format!("cannot {doing} {}", path.display());
         let mut file = File::options()
             .write(true)
             .create(true)
             .truncate(false)
             .mode(0o600)
-            .open(LOCK)
-            .with_context(|| format!("cannot open {LOCK}"))?;
+            .open(&path)
+            .with_context(|| failed("open"))?;
         let deadline = Instant::now() + Duration::from_secs(10);
         loop {
             match file.try_lock() {
                 Ok(()) => break,
-                Err(TryLockError::Error(error)) => {
-                    return Err(error).context(format!("cannot lock {LOCK}"));
-                }
-                Err(TryLockError::WouldBlock) if Instant::now() > deadline || holder_serves() => {
+                Err(TryLockError::Error(error)) => return Err(error).context(failed("lock")),
+                Err(TryLockError::WouldBlock)
+                    if Instant::now() > deadline || daemon_greets(instance) =>
+                {
                     return Ok(None);
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
@@ -61,27 +61,26 @@ impl Lock {
         }
         file.set_len(0)
             .and_then(|()| writeln!(file, "{}", std::process::id()))
-            .with_context(|| format!("cannot write {LOCK}"))?;
-        Ok(Some(Lock(file)))
-    }
-
-    pub fn holder() -> Option<Process> {
-        Process::with_pid(read_attribute(LOCK)?.parse().ok()?)
+            .with_context(|| failed("write"))?;
+        Ok(Some(Lock {
+            file,
+            instance: instance.clone(),
+        }))
     }
 
     /// Leaves nothing that suggests a daemon, and no mount unless it holds a disk.
     pub fn tidy_up(&self) {
-        let _ = fs::remove_file(SOCKET);
-        if super::entries(STORE).is_empty() {
-            let _ = umount2(STORE, MntFlags::MNT_DETACH);
+        let _ = fs::remove_file(self.instance.socket());
+        if entries(self.instance.store()).is_empty() {
+            let _ = umount2(&self.instance.store(), MntFlags::MNT_DETACH);
         }
-        let _ = self.0.set_len(0);
+        let _ = self.file.set_len(0);
     }
 }
 
 /// A daemon that was killed a moment ago still has its socket, but no longer greets.
-fn holder_serves() -> bool {
-    let Ok(mut socket) = UnixStream::connect(SOCKET) else {
+pub fn daemon_greets(instance: &Instance) -> bool {
+    let Ok(mut socket) = UnixStream::connect(instance.socket()) else {
         return false;
     };
     socket
@@ -91,17 +90,22 @@ fn holder_serves() -> bool {
 }
 
 /// A tmpfs of our own is not bound by the size of `/run`, and outlives the daemon.
-pub fn mount_store() -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(STORE)
-        .with_context(|| format!("cannot make {STORE}"))?;
-    if fs::metadata(STORE)?.dev() != fs::metadata(FOLDER)?.dev() {
+pub fn mount_store(instance: &Instance) -> Result<()> {
+    let store = instance.store();
+    make_folder(&store)?;
+    if fs::metadata(&store)?.dev() != fs::metadata(instance.folder())?.dev() {
         return Ok(());
     }
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC | MsFlags::MS_NOATIME;
-    let with = |options: &str| mount(Some("tcmu-mem"), STORE, Some("tmpfs"), flags, Some(options));
+    let with = |options: &str| {
+        mount(
+            Some("tcmu-mem"),
+            &store,
+            Some("tmpfs"),
+            flags,
+            Some(options),
+        )
+    };
     let usual = "size=100%,mode=0700";
     // Asking an older kernel for noswap would put an error in its log.
     let noswap = if kernel_version() >= (6, 4) {
@@ -110,16 +114,11 @@ pub fn mount_store() -> Result<()> {
         Err(nix::errno::Errno::EINVAL)
     };
     noswap.or_else(|_| with(usual)).with_context(|| {
-        format!("cannot mount a tmpfs on {STORE}; in a container, run it privileged")
+        format!(
+            "cannot mount a tmpfs on {}; in a container, run it privileged",
+            store.display()
+        )
     })
-}
-
-pub fn kernel_version() -> (u32, u32) {
-    let release = read_attribute("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers = release
-        .split(|letter: char| !letter.is_ascii_digit())
-        .map(|number| number.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 /// Lets the daemon go on when memory is short and is being freed by writing to its disks.

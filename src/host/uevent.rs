@@ -1,4 +1,4 @@
-//! News of block devices, from the kernel or from udev once it has dealt with them.
+//! Events of block devices, from the kernel or from udev once it has dealt with them.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -108,8 +108,11 @@ impl Uevents {
     pub fn await_device(&self, device: &BlockDevice, deadline: Instant) -> bool {
         let mut seen = Vec::new();
         // The partitions are there by the time that their disk is announced.
-        let all = || device.partitions().into_iter().chain([device.clone()]);
-        while !all().all(|part| seen.iter().any(|path: &PathBuf| path.ends_with(&part.0))) {
+        while !device
+            .with_partitions()
+            .iter()
+            .all(|part| seen.iter().any(|path: &PathBuf| path.ends_with(&part.0)))
+        {
             match self.next_event(Some(deadline)) {
                 Some(event) if event.removed => seen.retain(|path| *path != event.path),
                 Some(event) => seen.push(event.path),

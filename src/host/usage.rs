@@ -1,12 +1,12 @@
 //! Who is using a block device.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use super::{BlockDevice, entries, file_name, read_attribute};
+use super::{BlockDevice, Helper, Task, entries, file_name, read_attribute};
 
 /// The machine's mounts and swap devices at one moment.
 pub struct Usage {
@@ -94,66 +94,77 @@ impl Usage {
             .is_some_and(|number| self.swaps.contains(&number))
     }
 
-    /// A use of the device, or of one above it, that keeps state of its own about the bytes.
-    pub fn mounted(&self, device: &BlockDevice) -> Option<String> {
-        device.stack().iter().find_map(|layer| {
+    /// A device that is built on these and keeps state of its own about their bytes, as LVM, LUKS and md
+    /// do. A multipath map only passes requests on.
+    pub fn built_on(devices: &[BlockDevice]) -> Option<String> {
+        let passes_on = |layer: &BlockDevice| {
+            layer
+                .attribute("dm/uuid")
+                .is_some_and(|uuid| uuid.starts_with("mpath-"))
+        };
+        let layers: Vec<_> = devices.iter().flat_map(BlockDevice::stack).collect();
+        built_on(&layers, |holder| !passes_on(holder))
+    }
+
+    /// A filesystem or swap on these devices, or on one above them.
+    pub fn mounted(&self, devices: &[BlockDevice]) -> Option<String> {
+        let layers: Vec<_> = devices.iter().flat_map(BlockDevice::stack).collect();
+        let here = layers.iter().find_map(|layer| {
             match self.mount_points(std::slice::from_ref(layer)).first() {
                 Some(point) => Some(format!("{} is mounted on {point:?}", layer.label())),
-                None if self.is_swap(layer) => Some(format!("{} is in use as swap", layer.label())),
-                None => is_claimed(layer).then(|| {
-                    format!(
-                        "{} is mounted in another namespace, or open exclusively",
-                        layer.label()
-                    )
-                }),
+                None => self
+                    .is_swap(layer)
+                    .then(|| format!("{} is in use as swap", layer.label())),
             }
-        })
+        });
+        here.or_else(|| claimed(&layers))
     }
 
     /// Any use at all.
-    pub fn any(&self, device: &BlockDevice) -> Option<String> {
-        let own: Vec<_> = device
-            .partitions()
-            .into_iter()
-            .chain([device.clone()])
+    pub fn any(&self, devices: &[BlockDevice]) -> Option<String> {
+        let own: Vec<_> = devices
+            .iter()
+            .flat_map(BlockDevice::with_partitions)
             .collect();
-        let held = || {
-            own.iter().find_map(|part| {
-                Some(format!(
-                    "{} is part of {}",
-                    part.path(),
-                    part.holders().first()?.label()
-                ))
-            })
-        };
-        let looped = || {
-            own.iter().find_map(|part| {
-                Some(format!(
-                    "{} is behind {}",
-                    part.path(),
-                    loop_devices_on(part).first()?.path()
-                ))
-            })
-        };
-        self.mounted(device)
-            .or_else(held)
-            .or_else(looped)
+        self.mounted(devices)
+            .or_else(|| built_on(&own, |_| true))
             .or_else(|| opener(&own))
     }
 }
 
-/// Whether something other than a device above it has it to itself.
-fn is_claimed(device: &BlockDevice) -> bool {
-    let busy = |error: std::io::Error| error.raw_os_error() == Some(libc::EBUSY);
-    device
-        .stack()
-        .iter()
-        .all(|layer| layer.holders().is_empty())
-        && File::options()
-            .read(true)
-            .custom_flags(libc::O_EXCL | libc::O_NONBLOCK)
-            .open(device.path())
-            .is_err_and(busy)
+fn built_on(devices: &[BlockDevice], counts: impl Fn(&BlockDevice) -> bool) -> Option<String> {
+    devices.iter().find_map(|device| {
+        let held = device
+            .holders()
+            .into_iter()
+            .find(&counts)
+            .map(|holder| format!("part of {}", holder.label()));
+        let looped = || {
+            Some(format!(
+                "behind {}",
+                loop_devices_on(device).first()?.path()
+            ))
+        };
+        Some(format!("{} is {}", device.label(), held.or_else(looped)?))
+    })
+}
+
+/// Whether something other than a device above it has one of these to itself. Only an open can tell, and
+/// that may wait for the disk.
+fn claimed(devices: &[BlockDevice]) -> Option<String> {
+    let tops = devices.iter().filter(|device| {
+        device
+            .stack()
+            .iter()
+            .all(|layer| layer.holders().is_empty())
+    });
+    let tops: Vec<_> = tops
+        .map(|device| (device.path().into(), device.label()))
+        .collect();
+    (!tops.is_empty())
+        .then(|| Task::RequireUnclaimed(tops).run().err())
+        .flatten()
+        .map(|error| error.to_string())
 }
 
 pub(super) fn loop_devices_on(device: &BlockDevice) -> Vec<BlockDevice> {

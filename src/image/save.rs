@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use tempfile::TempPath;
 
-use super::for_each_run;
+use super::runs::for_each_run;
 
 const DRAFT_PREFIX: &str = ".tcmu-mem-save.";
 

@@ -12,8 +12,7 @@ use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
 use super::decode::{Format, HEAD_LEN, recognise, unpack};
-use super::{PIECE, for_each_run};
-use crate::store::PAGE_SIZE;
+use super::runs::{PAGE_SIZE, PIECE, for_each_run};
 
 enum Bytes {
     /// Raw and seekable, so its holes need not be read.

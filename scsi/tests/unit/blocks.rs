@@ -225,10 +225,7 @@ fn an_unmap_that_frees_too_much_finishes_over_its_retries() {
     }
     let (cdb, list) = unmap_list(&[(0, 1 << 31)]);
     for left in [3, 1] {
-        assert_eq!(
-            rig.send(&cdb, &list),
-            fails(Sense::TIMEOUT_DURING_PROCESSING)
-        );
+        assert_eq!(rig.send(&cdb, &list), fails(Sense::COMMAND_ABORTED));
         assert_eq!(rig.store.pages.len(), left);
     }
     assert_eq!(rig.send(&cdb, &list), Ok(()));

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use scsi::{Config, Kind, MAX_SIZE, Sense, Settings};
+use scsi::{Action, Config, Kind, MAX_SIZE, Sense, Settings};
 
 use crate::rig::*;
 
@@ -237,6 +237,32 @@ proptest! {
             }
             if !may_write || result.is_err() || rig.unit.config().read_only {
                 prop_assert!(contents(&rig) == before.0, "{:02x?} ended {:?}", cdb, result);
+            }
+        }
+    }
+
+    #[test]
+    fn a_plan_refuses_what_a_run_would_and_covers_all_that_it_changes(
+        config in any_config(), cuts in cuts(), commands in vec(any_command(), 1..12),
+    ) {
+        let mut rig = Rig { cuts, ..seeded_rig(config) };
+        for (cdb, buffer) in commands {
+            let before = rig.store.clone();
+            let plan = rig.unit.plan(&cdb, &mut Split::new(buffer.clone(), &rig.cuts));
+            let (result, _) = rig.run(&cdb, buffer);
+            let plan = match plan {
+                Ok(plan) => plan,
+                Err(sense) => {
+                    prop_assert_eq!(result, Err(sense));
+                    continue;
+                }
+            };
+            const ILLEGAL_REQUEST: u8 = 5;
+            prop_assert!(plan.action == Action::Other || !result.is_err_and(|sense| sense.key() == ILLEGAL_REQUEST));
+            let byte = |store: &Sparse, at: u64| store.pages.get(&(at / PAGE)).map_or(0, |page| page[(at % PAGE) as usize]);
+            let changed = before.pages.keys().chain(rig.store.pages.keys()).filter(|page| before.pages.get(page) != rig.store.pages.get(page));
+            for at in changed.flat_map(|page| (page * PAGE..(page + 1) * PAGE).step_by(BLOCK)) {
+                prop_assert!(byte(&before, at) == byte(&rig.store, at) || plan.ranges.iter().any(|range| range.contains(&at)));
             }
         }
     }

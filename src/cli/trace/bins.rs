@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use scsi::Kind;
 
-use crate::disk::Traced;
+use crate::api::Traced;
 
 pub const COLUMNS: usize = 220;
 pub const ROWS: usize = 128;
@@ -96,7 +96,7 @@ impl Bins {
         );
         let end = start.saturating_add(len);
         // A command that was refused may name any address.
-        if len == 0 || end > crate::store::MAX_SIZE {
+        if len == 0 || end > crate::api::limits::MAX_SIZE {
             return;
         }
         column.bytes[kind] = column.bytes[kind].saturating_add(if command.good { len } else { 0 });

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use scsi::Kind;
 
 use super::args::TraceArgs;
+use super::connect::client;
 use super::output::{output_error, progress_bar, warn};
-use crate::control::{Frame, Request, TraceHeader, client, unpack_trace};
-use crate::disk::Traced;
+use crate::api::{Frame, Request, TraceHeader, Traced, unpack_trace};
 use crate::image::Draft;
 use bins::Bins;
 
@@ -86,7 +86,7 @@ impl<W: Write> Printer<W> {
 }
 
 pub fn record(arguments: &TraceArgs) -> Result<()> {
-    let mut connection = client::connect()?;
+    let mut connection = client()?.connect()?;
     // A file that cannot be written should be known before the trace, not after it.
     let draft = arguments
         .svg

@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::bins::{Bins, COLUMNS, Column, ROWS};
-use crate::cli::output::one_line;
+use crate::api::{TraceHeader, human_size, one_line};
 use crate::cli::stats::human_time;
-use crate::config::human_size;
-use crate::control::TraceHeader;
 
 const LEFT: usize = 80;
 const CELL_WIDTH: usize = 4;
@@ -255,12 +253,16 @@ pub fn draw(header: &TraceHeader, bins: &Bins, dropped: u64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
     use std::time::Duration;
 
     use super::*;
+    use crate::api::Traced;
     use crate::cli::trace::bins::KINDS;
-    use crate::disk::Traced;
-    use crate::fault::draw as random;
+
+    fn random(seed: u64, position: u64) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((seed, position))
+    }
 
     #[test]
     fn millions_of_commands_make_a_small_picture_and_text_stays_text() {

@@ -1,0 +1,256 @@
+//! Options as targetcli carries them: `key=value;key=value`, percent-encoded, or `default`.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use super::error::{Result, error, refuse, require};
+use super::options::{
+    Options, parse_limit, parse_physical, parse_product, parse_serial, parse_vendor,
+};
+
+/// The TCMU subtype that this handler serves: `user:mem` in targetcli.
+pub const SUBTYPE: &str = "mem";
+pub const CFGSTRING_HELP: &str =
+    "Disks in RAM. cfgstring is 'default' or key=value;key=value, as in limit=64M;physical=4096";
+const KEYS: &str =
+    "physical, limit, serial, vendor, product, read-only, rotational, allow-erase, from, cache";
+/// The kernel keeps 255 bytes of `mem/CFGSTRING`.
+const MAX_LEN: usize = 255 - SUBTYPE.len() - 1;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'/')
+    .remove(b'.')
+    .remove(b'-')
+    .remove(b'_');
+
+fn parse_switch(value: Option<&str>) -> Result<bool> {
+    match value.map(str::to_ascii_lowercase).as_deref() {
+        None | Some("1" | "yes" | "true" | "on") => Ok(true),
+        Some("0" | "no" | "false" | "off") => Ok(false),
+        Some(_) => refuse!(Invalid, "write yes or no"),
+    }
+}
+
+fn parse_choice<T: ValueEnum>(text: &str) -> Result<T> {
+    let choices = || {
+        T::value_variants()
+            .iter()
+            .map(choice_name)
+            .collect::<Vec<_>>()
+            .join(" or ")
+    };
+    T::from_str(text, true).map_err(|_| error!(Invalid, "write {}", choices()))
+}
+
+fn choice_name(choice: &impl ValueEnum) -> String {
+    choice
+        .to_possible_value()
+        .map(|value| value.get_name().to_owned())
+        .unwrap_or_default()
+}
+
+fn parse_image(text: &str) -> Result<PathBuf> {
+    require!(
+        text.starts_with('/'),
+        Invalid,
+        "give the image's absolute path"
+    );
+    Ok(text.into())
+}
+
+impl Options {
+    pub fn from_cfgstring(text: &str) -> Result<Options> {
+        require!(
+            text.len() <= MAX_LEN,
+            Invalid,
+            "the cfgstring has {} bytes; the most is {MAX_LEN}",
+            text.len()
+        );
+        require!(
+            !text.contains([',', ' ']),
+            Invalid,
+            "targetcli cuts a cfgstring at a comma or a space; part keys with ';', and write %2C or %20 in a value"
+        );
+        let mut options = Options::default();
+        let mut seen = Vec::new();
+        for item in text
+            .split(';')
+            .filter(|item| !["", "default"].contains(item))
+        {
+            let (key, value) = item
+                .split_once('=')
+                .map_or((item, None), |(key, value)| (key, Some(value)));
+            require!(
+                !seen.contains(&key),
+                Invalid,
+                "the key {key:?} is given twice; keep one"
+            );
+            seen.push(key);
+            let known = options
+                .set(key, value)
+                .map_err(|error| error.during(format!("bad value for {key:?}")))?;
+            match key {
+                _ if known => {}
+                "size" => refuse!(
+                    Invalid,
+                    "\"size\" is not a cfgstring key; use targetcli's own size="
+                ),
+                "block-size" => {
+                    refuse!(
+                        Invalid,
+                        "\"block-size\" is not a cfgstring key; use control=hw_block_size="
+                    )
+                }
+                "timeout" => {
+                    refuse!(
+                        Invalid,
+                        "\"timeout\" is not a cfgstring key; set the attribute cmd_time_out"
+                    )
+                }
+                _ => refuse!(Invalid, "unknown key {key:?}; the keys are {KEYS}"),
+            }
+        }
+        Ok(options)
+    }
+
+    /// Returns whether the key is known.
+    fn set(&mut self, key: &str, value: Option<&str>) -> Result<bool> {
+        let decoded = value
+            .map(|value| percent_decode_str(value).decode_utf8())
+            .transpose()
+            .map_err(|_| error!(Invalid, "it is not UTF-8"))?;
+        let text = || {
+            decoded
+                .as_deref()
+                .ok_or_else(|| error!(Invalid, "write {key}=VALUE"))
+        };
+        match key {
+            "physical" => self.physical = Some(parse_physical(text()?)?),
+            "limit" => self.limit = Some(parse_limit(text()?)?),
+            "serial" => self.serial = Some(parse_serial(text()?)?),
+            "vendor" => self.vendor = Some(parse_vendor(text()?)?),
+            "product" => self.product = Some(parse_product(text()?)?),
+            "read-only" => self.read_only = parse_switch(value)?,
+            "rotational" => self.rotational = parse_switch(value)?,
+            "allow-erase" => self.allow_erase = parse_switch(value)?,
+            "from" => self.from = Some(parse_image(text()?)?),
+            "cache" => self.cache = Some(parse_choice(text()?)?),
+            "origin" => self.origin = Some(parse_choice(text()?)?),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    pub fn to_cfgstring(&self) -> Result<String> {
+        let switch = |on: bool| on.then(|| "1".to_owned());
+        let values = [
+            ("physical", self.physical.map(|size| size.to_string())),
+            ("limit", self.limit.map(|size| size.to_string())),
+            ("serial", self.serial.clone()),
+            ("vendor", self.vendor.clone()),
+            ("product", self.product.clone()),
+            ("read-only", switch(self.read_only)),
+            ("rotational", switch(self.rotational)),
+            ("allow-erase", switch(self.allow_erase)),
+            (
+                "from",
+                self.from
+                    .as_ref()
+                    .map(|path| path.to_string_lossy().into_owned()),
+            ),
+            ("cache", self.cache.as_ref().map(choice_name)),
+            ("origin", self.origin.as_ref().map(choice_name)),
+        ];
+        let items = values.iter().filter_map(|(key, value)| {
+            Some(format!(
+                "{key}={}",
+                utf8_percent_encode(value.as_ref()?, ESCAPED)
+            ))
+        });
+        let text = items.collect::<Vec<_>>().join(";");
+        require!(
+            text.len() <= MAX_LEN,
+            Invalid,
+            "the options take {} bytes once encoded, and the kernel keeps {MAX_LEN}; shorten the serial",
+            text.len()
+        );
+        Ok(if text.is_empty() {
+            "default".to_owned()
+        } else {
+            text
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Args;
+
+    use super::*;
+    use crate::api::{Cache, Origin};
+
+    #[test]
+    fn every_option_survives_the_trip() {
+        let options = Options {
+            physical: Some(4096),
+            limit: Some(64 << 20),
+            serial: Some("a<b>&\"c;d=%,e".into()),
+            vendor: Some("A:B".into()),
+            product: Some("My Disk".into()),
+            read_only: true,
+            rotational: true,
+            allow_erase: true,
+            from: Some("/srv/é 1.img".into()),
+            cache: Some(Cache::Volatile),
+            origin: Some(Origin::Clone),
+        };
+        for options in [options, Options::default()] {
+            assert_eq!(
+                Options::from_cfgstring(&options.to_cfgstring().unwrap()).unwrap(),
+                options
+            );
+        }
+    }
+
+    #[test]
+    fn the_keys_are_the_flags() {
+        let command = Options::augment_args(clap::Command::new("create"));
+        let flags: Vec<_> = command
+            .get_arguments()
+            .filter_map(|argument| argument.get_long())
+            .collect();
+        assert_eq!(flags.join(", "), KEYS);
+        assert!(
+            flags
+                .iter()
+                .all(|key| !matches!(Options::default().set(key, None), Ok(false)))
+        );
+    }
+
+    #[test]
+    fn a_refusal_names_the_key() {
+        for (text, expected) in [
+            (
+                "limt=1G",
+                "unknown key \"limt\"; the keys are physical, limit",
+            ),
+            ("limit=lots", "bad value for \"limit\": not a size"),
+            (
+                "physical=1000",
+                "\"physical\": a physical block is a power of two",
+            ),
+            ("read-only=maybe", "\"read-only\": write yes or no"),
+            ("serial", "write serial=VALUE"),
+            ("serial=%FF", "not UTF-8"),
+            ("cache=fast", "write none or volatile"),
+            ("limit=1G;limit=2G", "twice"),
+            ("limit=1G,physical=4096", "comma"),
+            ("size=1G", "targetcli's own size="),
+            (&"x".repeat(300), "the most is 251"),
+        ] {
+            let error = format!("{:#}", Options::from_cfgstring(text).unwrap_err());
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Reaching an instance's daemon, and starting one where a command may.
+
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+
+use super::connection::Connection;
+use super::error::{Error, ErrorKind, Result, error, refuse, require};
+use super::instance::Instance;
+use super::protocol::Request;
+
+/// The one argument of a process that starts a daemon. It closes its standard error once the daemon
+/// listens. The lines there are warnings, or with this prefix an error.
+pub const LAUNCH_ARGUMENT: &str = "--launch";
+const ERROR_PREFIX: &str = "tcmu-mem: ";
+pub const CHAP_SECRET_VARIABLE: &str = "TCMU_MEM_CHAP_SECRET";
+/// Long enough for a daemon to reopen a thousand disks.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Client {
+    pub instance: Instance,
+    /// The `tcmu-mem` that starts a daemon.
+    pub program: PathBuf,
+    pub on_warning: fn(&str),
+}
+
+impl Client {
+    /// None if no daemon runs.
+    pub fn try_connect(&self) -> Result<Option<Connection>> {
+        let Ok(stream) = UnixStream::connect(self.instance.socket()) else {
+            return Ok(None);
+        };
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        let mut connection = Connection::new(stream);
+        match connection.await_greeting(self.on_warning) {
+            Ok(()) => {
+                connection.socket().set_read_timeout(None)?;
+                Ok(Some(connection))
+            }
+            Err(error) if error.kind == ErrorKind::Disconnected => Ok(None),
+            Err(_) => refuse!(
+                NoDaemon,
+                "the daemon{} does not answer; if it is stopped, continue it, or else restart it",
+                self.instance.pid_note()
+            ),
+        }
+    }
+
+    pub fn connect(&self) -> Result<Connection> {
+        self.try_connect()?.ok_or_else(|| {
+            error!(NoDaemon, "no daemon is running; start one with 'tcmu-mem serve', or make a disk with 'tcmu-mem create'")
+        })
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        self.connect()?.ask(request)
+    }
+
+    /// Starts a daemon if none runs. Of several commands that do so at once, all use the daemon that wins.
+    pub fn connect_or_start(&self) -> Result<Connection> {
+        let began = Instant::now();
+        loop {
+            if let Some(connection) = self.try_connect()? {
+                return Ok(connection);
+            }
+            require!(
+                began.elapsed() < TIMEOUT,
+                NoDaemon,
+                "the daemon does not come up; see {} or its own log",
+                self.instance.log().display()
+            );
+            self.launch()
+                .map_err(|error| error.during("cannot start the daemon"))?;
+        }
+    }
+
+    fn launch(&self) -> Result<()> {
+        let mut launcher = Command::new(&self.program)
+            .arg(LAUNCH_ARGUMENT)
+            .env_remove("NOTIFY_SOCKET")
+            .env_remove(CHAP_SECRET_VARIABLE)
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()?;
+        let mut said = String::new();
+        launcher
+            .stderr
+            .take()
+            .expect("it is piped")
+            .read_to_string(&mut said)?;
+        std::thread::Builder::new().spawn(move || launcher.wait())?;
+        for line in said.lines() {
+            match line.strip_prefix(ERROR_PREFIX) {
+                Some(message) => {
+                    return Err(Error {
+                        kind: ErrorKind::NoDaemon,
+                        message: message.to_owned(),
+                    });
+                }
+                None => (self.on_warning)(line),
+            }
+        }
+        Ok(())
+    }
+}

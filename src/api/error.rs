@@ -1,0 +1,134 @@
+//! Why something was refused: a kind for programs, and a message that names the cause and the remedy.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ErrorKind {
+    /// The request makes no sense, by itself or for this disk.
+    Invalid,
+    NotFound,
+    AlreadyExists,
+    /// Something is using the disk.
+    InUse,
+    /// The disk has no data to serve, yet or any more.
+    NotReady,
+    /// A count or the memory is at its limit.
+    Limit,
+    /// This kernel or transport cannot do it.
+    Unsupported,
+    PermissionDenied,
+    NoDaemon,
+    /// The other end has gone.
+    Disconnected,
+    /// The other end is of another release.
+    Protocol,
+    /// The machine has refused a step. A later release's kinds read as this one too.
+    #[serde(other)]
+    System,
+}
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error of a kind, with a formatted message.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::api::Error { kind: $crate::api::ErrorKind::$kind, message: format!($($message)+) }
+    };
+}
+
+/// Returns such an error.
+macro_rules! refuse {
+    ($($error:tt)+) => { return Err($crate::api::error!($($error)+).into()) };
+}
+
+/// Returns such an error unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($error:tt)+) => {
+        if !$condition {
+            $crate::api::refuse!($($error)+);
+        }
+    };
+}
+
+pub(crate) use {error, refuse, require};
+
+impl Error {
+    /// Puts what was being done in front of the message.
+    pub fn during(self, doing: impl fmt::Display) -> Error {
+        Error {
+            message: format!("{doing}: {}", self.message),
+            ..self
+        }
+    }
+
+    /// Joins the messages of a chain of causes. The outermost of this type gives the kind.
+    pub fn from_chain(error: &(dyn std::error::Error + 'static)) -> Error {
+        let chain = || std::iter::successors(Some(error), |error| error.source());
+        let typed = chain().find_map(|error| error.downcast_ref::<Error>());
+        Error {
+            kind: typed.map_or(ErrorKind::System, |error| error.kind),
+            message: chain()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(": "),
+        }
+    }
+
+    pub fn no_such_disk(name: &str) -> Error {
+        error!(
+            NotFound,
+            "there is no disk named {name:?}; 'tcmu-mem list' shows the disks"
+        )
+    }
+
+    pub fn deleted(name: &str) -> Error {
+        error!(NotFound, "{name:?} has been deleted")
+    }
+
+    pub fn needs_root() -> Error {
+        error!(PermissionDenied, "this needs root; run it with sudo")
+    }
+
+    pub fn disconnected() -> Error {
+        error!(
+            Disconnected,
+            "the daemon ended before it answered; start it again with 'tcmu-mem serve' and see 'tcmu-mem list'"
+        )
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Error {
+        Error::from_chain(&error)
+    }
+}
+
+/// clap's message and tips on one line, without its summary of the usage.
+pub fn usage_line(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let paragraphs = text.split("\n\n").filter(|paragraph| {
+        !["Usage:", "For more information"]
+            .iter()
+            .any(|start| paragraph.starts_with(start))
+    });
+    let lines: Vec<_> = paragraphs
+        .map(|paragraph| {
+            paragraph
+                .lines()
+                .map(str::trim)
+                .collect::<Vec<_>>()
+                .join(" ")
+        })
+        .collect();
+    lines.join("; ").trim_start_matches("error: ").to_owned()
+}

@@ -1,0 +1,43 @@
+//! What a client and the daemon agree on: how a disk is described, the protocol, and the errors.
+
+mod cfgstring;
+mod client;
+mod connection;
+mod error;
+mod instance;
+pub mod limits;
+mod options;
+mod power;
+mod protocol;
+mod reports;
+mod rule;
+mod settings;
+mod spec;
+#[cfg(test)]
+mod tests;
+mod trace;
+mod transport;
+mod values;
+
+pub use cfgstring::{CFGSTRING_HELP, SUBTYPE};
+pub use client::{CHAP_SECRET_VARIABLE, Client, LAUNCH_ARGUMENT};
+pub use connection::{Connection, Frame};
+pub use error::{Error, ErrorKind, Result, usage_line};
+pub(crate) use error::{error, refuse, require};
+pub use instance::Instance;
+pub use options::{Cache, Options, Origin, parse_serial};
+pub use power::{Cut, Keep};
+pub use protocol::{PROTOCOL, Request};
+pub use reports::{
+    DiskReport, Latency, PathReport, RuleReport, SaveHeader, SnapshotReport, StatsReport, Status,
+    Totals, TraceHeader,
+};
+pub use rule::{Blocks, Effect, On, Rule, longest_hold};
+pub use settings::Settings;
+pub use spec::{DiskOrSnapshot, DiskSpec, Source};
+pub use trace::{Traced, pack_trace, unpack_trace};
+pub use transport::{IscsiAccess, NbdAddress, Transport, parse_iqn, parse_portal};
+pub use values::{
+    check_block_size, check_size, human_size, one_line, parse_block_size, parse_name,
+    parse_seconds, parse_size, parse_timeout,
+};

@@ -1,0 +1,146 @@
+//! The one set of disk options: flags of `create` and keys of a cfgstring.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use super::error::{Result, require};
+use super::values::{human_size, parse_size};
+
+/// The first page written takes four more for the tree above it.
+const LEAST_LIMIT: u64 = 64 << 10;
+const MOST_PHYSICAL: u64 = 1 << 20;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cache {
+    /// Every write is durable at once
+    #[default]
+    None,
+    /// Writes that were not flushed can be lost to `power-cut`
+    Volatile,
+}
+
+/// Why a disk that a saved targetcli configuration brings back must not simply start empty.
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Origin {
+    Clone,
+    /// An image that cannot be named in a cfgstring, such as standard input.
+    Image,
+    Run,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Args, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[command(about = None, long_about = None)]
+pub struct Options {
+    /// Physical block size [default: the logical size]
+    #[arg(long, value_name = "SIZE", value_parser = parse_physical)]
+    pub physical: Option<u32>,
+    /// Most memory that the disk may hold [default: the daemon's limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
+    pub limit: Option<u64>,
+    /// Serial number, which also decides the WWID [default: a unique one]
+    #[arg(long, value_name = "TEXT", value_parser = parse_serial)]
+    pub serial: Option<String>,
+    /// Vendor, up to 8 characters
+    #[arg(long, value_name = "TEXT", value_parser = parse_vendor)]
+    pub vendor: Option<String>,
+    /// Product, up to 16 characters
+    #[arg(long, value_name = "TEXT", value_parser = parse_product)]
+    pub product: Option<String>,
+    /// Refuse writes
+    #[arg(long)]
+    pub read_only: bool,
+    /// Claim to be a spinning disk
+    #[arg(long)]
+    pub rotational: bool,
+    /// Accept FORMAT UNIT, SANITIZE and WRITE SAME with NDOB, which reservations do not fence
+    #[arg(long)]
+    pub allow_erase: bool,
+    /// Raw image to load, plain or gzip, xz or zstd; - is standard input
+    #[arg(long, value_name = "FILE")]
+    pub from: Option<PathBuf>,
+    /// Write cache [default: none]
+    #[arg(long, value_name = "MODE")]
+    pub cache: Option<Cache>,
+    #[arg(skip)]
+    pub origin: Option<Origin>,
+}
+
+impl Options {
+    pub fn is_volatile(&self) -> bool {
+        self.cache == Some(Cache::Volatile)
+    }
+
+    pub fn validate(&self, block_size: u32) -> Result<()> {
+        self.limit.map(check_limit).transpose()?;
+        self.serial.as_deref().map(parse_serial).transpose()?;
+        self.vendor.as_deref().map(parse_vendor).transpose()?;
+        self.product.as_deref().map(parse_product).transpose()?;
+        let physical = check_physical(self.physical.unwrap_or(block_size).into())?;
+        require!(
+            physical >= block_size,
+            Invalid,
+            "physical={physical} is less than the logical block size; give at least {block_size}"
+        );
+        Ok(())
+    }
+}
+
+pub fn parse_physical(text: &str) -> Result<u32> {
+    check_physical(parse_size(text)?)
+}
+
+fn check_physical(size: u64) -> Result<u32> {
+    require!(
+        size.is_power_of_two() && (512..=MOST_PHYSICAL).contains(&size),
+        Invalid,
+        "a physical block is a power of two from 512 to 1M"
+    );
+    Ok(size as u32)
+}
+
+pub fn parse_limit(text: &str) -> Result<u64> {
+    check_limit(parse_size(text)?)
+}
+
+fn check_limit(limit: u64) -> Result<u64> {
+    require!(
+        limit >= LEAST_LIMIT,
+        Invalid,
+        "a limit is at least {}",
+        human_size(LEAST_LIMIT)
+    );
+    Ok(limit)
+}
+
+/// INQUIRY's fields hold printable ASCII and are padded with spaces.
+fn parse_identity(text: &str, most: usize) -> Result<String> {
+    let printable = text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    require!(
+        printable && (1..=most).contains(&text.len()),
+        Invalid,
+        "give 1 to {most} printable ASCII characters"
+    );
+    require!(
+        text.trim() == text,
+        Invalid,
+        "initiators drop spaces at either end; leave them out"
+    );
+    Ok(text.to_owned())
+}
+
+pub fn parse_serial(text: &str) -> Result<String> {
+    parse_identity(text, 64)
+}
+
+pub fn parse_vendor(text: &str) -> Result<String> {
+    parse_identity(text, 8)
+}
+
+pub fn parse_product(text: &str) -> Result<String> {
+    parse_identity(text, 16)
+}

@@ -1,0 +1,153 @@
+//! The messages of the control socket. Each refuses a field that it does not know.
+//!
+//! | Version | Has |
+//! |---|---|
+//! | 1 | A greeting without `protocol`, no hello, and errors as text |
+//! | 2 | The hello, errors with a kind, and warnings |
+//!
+//! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::error::{Error, Result, error, require};
+use super::limits::MAX_DURATION;
+use super::power::Cut;
+use super::rule::Rule;
+use super::spec::{DiskOrSnapshot, DiskSpec};
+use super::transport::Transport;
+use super::values::parse_name;
+
+pub const PROTOCOL: u32 = 2;
+pub const FIRST_PROTOCOL: u32 = 1;
+
+/// The daemon's first line, sent once it is ready and will not leave before it has answered. It alone
+/// may gain fields unannounced, since it is read before a version is agreed.
+#[derive(Serialize, Deserialize)]
+pub struct Greeting {
+    pub version: String,
+    /// The latest that it speaks.
+    pub protocol: Option<u32>,
+}
+
+/// The client's first line: the version that both will speak.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Hello {
+    pub protocol: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply<T> {
+    /// Any number of these come before the answer.
+    Warning(String),
+    Ok(T),
+    Refused(Error),
+    /// The refusal of version 1.
+    Err(String),
+}
+
+impl<T> Reply<T> {
+    pub fn new(outcome: Result<T>, protocol: u32) -> Reply<T> {
+        match outcome {
+            Ok(answer) => Reply::Ok(answer),
+            Err(error) if protocol == FIRST_PROTOCOL => Reply::Err(error.message),
+            Err(error) => Reply::Refused(error),
+        }
+    }
+}
+
+pub fn mismatch(cause: impl std::fmt::Display) -> Error {
+    error!(
+        Protocol,
+        "the daemon and this command are of different releases ({cause}); restart the daemon with the newer one"
+    )
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum Request {
+    Status,
+    List,
+    /// With an image: a first reply, the image's frames, and then the real reply.
+    Create(Box<DiskSpec>),
+    Attach {
+        name: String,
+        #[serde(rename = "way")]
+        transport: Transport,
+    },
+    Detach {
+        name: String,
+        device: Option<String>,
+    },
+    Resize {
+        name: String,
+        size: u64,
+    },
+    Delete {
+        what: DiskOrSnapshot,
+        force: bool,
+    },
+    /// Removes the disks that go with the process that asks.
+    DeleteOwned,
+    Stats {
+        name: Option<String>,
+    },
+    /// A reply, and then frames of commands.
+    Trace {
+        name: String,
+        duration: Duration,
+    },
+    Snapshot {
+        name: String,
+        tag: String,
+    },
+    Rollback {
+        name: String,
+        tag: String,
+    },
+    /// A reply, and then the image's frames.
+    Save(DiskOrSnapshot),
+    FaultAdd {
+        name: String,
+        rule: Rule,
+    },
+    FaultList {
+        name: String,
+    },
+    FaultClear {
+        name: String,
+        id: Option<u64>,
+    },
+    PowerCut {
+        name: String,
+        cut: Cut,
+    },
+    PowerOn {
+        name: String,
+        force: bool,
+    },
+}
+
+impl Request {
+    /// Refuses what is wrong whatever the daemon holds.
+    pub fn validate(&self) -> Result<()> {
+        match self {
+            Request::Create(spec) => spec.validate(),
+            Request::Attach { transport, .. } => transport.validate(),
+            Request::Snapshot { tag, .. } => parse_name(tag).map(drop),
+            Request::FaultAdd { rule, .. } => rule.validate(),
+            Request::PowerCut { cut, .. } => cut.validate(),
+            Request::Trace { duration, .. } => {
+                require!(
+                    *duration <= MAX_DURATION,
+                    Invalid,
+                    "a trace lasts at most 24h"
+                );
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+}

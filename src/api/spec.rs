@@ -1,0 +1,134 @@
+//! What a user asks for. The CLI, a cfgstring and the daemon all refuse through `validate`.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::error::{Result, require};
+use super::limits::{DEFAULT_BLOCK_SIZE, MAX_DURATION, MAX_NAME_LEN, MAX_PATHS, MAX_RULES};
+use super::options::Options;
+use super::rule::Rule;
+use super::transport::Transport;
+use super::values::{check_block_size, check_size, check_timeout, parse_name};
+
+/// A disk as it is now, or one of its snapshots.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DiskOrSnapshot {
+    pub name: String,
+    pub tag: Option<String>,
+}
+
+impl DiskOrSnapshot {
+    /// The name is not held to our rules, since targetcli's are looser.
+    pub fn parse(text: &str) -> Result<DiskOrSnapshot> {
+        let (name, tag) = text
+            .rsplit_once('@')
+            .map_or((text, None), |(name, tag)| (name, Some(tag)));
+        require!(!name.is_empty(), Invalid, "write NAME or NAME@TAG");
+        Ok(DiskOrSnapshot {
+            name: name.to_owned(),
+            tag: tag.map(parse_name).transpose()?,
+        })
+    }
+}
+
+impl fmt::Display for DiskOrSnapshot {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", self.name)?;
+        self.tag
+            .as_ref()
+            .map_or(Ok(()), |tag| write!(out, "@{tag}"))
+    }
+}
+
+/// What a new disk starts with.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub enum Source {
+    #[default]
+    Empty,
+    /// An image that the client sends, with its length if that is known beforehand.
+    Image(Option<u64>),
+    Clone(DiskOrSnapshot),
+}
+
+/// A field that is None takes its default, or in a clone its parent's value.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DiskSpec {
+    pub name: String,
+    pub size: Option<u64>,
+    pub block_size: Option<u32>,
+    pub timeout_seconds: Option<u32>,
+    pub options: Options,
+    #[serde(rename = "contents")]
+    pub source: Source,
+    #[serde(rename = "way")]
+    pub transport: Transport,
+    pub paths: u8,
+    pub faults: Vec<Rule>,
+    /// It goes with the process that asks for it.
+    pub owned: bool,
+}
+
+impl DiskSpec {
+    /// A backstore that someone else has made, whose name need only be short enough.
+    pub fn of_backstore(
+        name: &str,
+        size: u64,
+        block_size: u32,
+        cfgstring: &str,
+    ) -> Result<DiskSpec> {
+        let spec = DiskSpec {
+            name: name.to_owned(),
+            size: Some(size),
+            block_size: Some(
+                check_block_size(block_size.into())
+                    .map_err(|error| error.during("bad hw_block_size"))?,
+            ),
+            options: Options::from_cfgstring(cfgstring)
+                .map_err(|error| error.during("bad cfgstring"))?,
+            ..DiskSpec::default()
+        };
+        require!(
+            name.len() <= MAX_NAME_LEN,
+            Invalid,
+            "a name has at most {MAX_NAME_LEN} characters; create it again with a shorter one"
+        );
+        spec.validate_all_but_name().map(|()| spec)
+    }
+
+    /// Refuses what is wrong whatever the daemon holds.
+    pub fn validate(&self) -> Result<()> {
+        parse_name(&self.name).and_then(|_| self.validate_all_but_name())
+    }
+
+    fn validate_all_but_name(&self) -> Result<()> {
+        let block_size = check_block_size(self.block_size.unwrap_or(DEFAULT_BLOCK_SIZE).into())?;
+        self.size
+            .map(|size| check_size(size, block_size))
+            .transpose()?;
+        self.options.validate(block_size)?;
+        let timeout = self.timeout_seconds.map_or(MAX_DURATION, |seconds| {
+            std::time::Duration::from_secs(seconds.into())
+        });
+        check_timeout(timeout)?;
+        require!(
+            self.paths <= MAX_PATHS,
+            Invalid,
+            "a new disk has at most {MAX_PATHS} paths"
+        );
+        self.transport.validate()?;
+        require!(
+            self.size.is_some() || self.source != Source::Empty || self.options.from.is_some(),
+            Invalid,
+            "a disk needs --size or --from"
+        );
+        require!(
+            self.faults.len() <= MAX_RULES,
+            Limit,
+            "a disk has at most {MAX_RULES} rules"
+        );
+        self.faults.iter().try_for_each(Rule::validate)
+    }
+}

@@ -1,0 +1,186 @@
+//! Parsing and printing single values. Each error names the cause and the remedy.
+
+use std::time::Duration;
+
+use super::error::{Result, error, refuse, require};
+use super::limits::{MAX_DURATION, MAX_NAME_LEN, MAX_SIZE};
+
+pub fn parse_size(text: &str) -> Result<u64> {
+    require!(
+        !text.contains(','),
+        Invalid,
+        "a comma in a size is ambiguous; write 1.5G or 1536M"
+    );
+    parse_size::Config::new()
+        .with_binary()
+        .parse_size(text.trim())
+        .map_err(|error| match error {
+            parse_size::Error::PosOverflow => error!(
+                Invalid,
+                "that size is too large; the most is {}",
+                human_size(MAX_SIZE)
+            ),
+            _ => error!(
+                Invalid,
+                "not a size; write it as 512M, 1.5G or a number of bytes"
+            ),
+        })
+}
+
+pub fn human_size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10) as usize;
+    let number = format!("{:.1}", bytes as f64 / (1u64 << (10 * power)) as f64);
+    format!(
+        "{}{}",
+        number.trim_end_matches(".0"),
+        ["B", "K", "M", "G", "T", "P", "E"][power]
+    )
+}
+
+pub fn parse_block_size(text: &str) -> Result<u32> {
+    check_block_size(parse_size(text)?)
+}
+
+pub fn check_block_size(size: u64) -> Result<u32> {
+    match size {
+        512 | 1024 | 2048 | 4096 => Ok(size as u32),
+        _ => refuse!(Invalid, "a block is 512, 1024, 2048 or 4096 bytes"),
+    }
+}
+
+/// A disk's capacity, rounded down to whole blocks as targetcli's backstores are.
+pub fn check_size(size: u64, block_size: u32) -> Result<u64> {
+    require!(
+        size >= block_size.into(),
+        Invalid,
+        "a size of {size} bytes is less than one block; give at least {block_size}, or a unit, as in 512M"
+    );
+    require!(
+        size <= MAX_SIZE,
+        Invalid,
+        "a size of {} is too large; the most is {}",
+        human_size(size),
+        human_size(MAX_SIZE)
+    );
+    Ok(size - size % u64::from(block_size))
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let duration = humantime::parse_duration(text.trim())
+        .map_err(|_| error!(Invalid, "not a duration; write it as 50us, 10ms or 2s"))?;
+    require!(
+        duration <= MAX_DURATION,
+        Invalid,
+        "that is too long; the most is 24h"
+    );
+    Ok(duration)
+}
+
+/// A duration whose unit may be left out.
+pub fn parse_seconds(text: &str) -> Result<Duration> {
+    let duration = parse_duration(&if text.parse::<f64>().is_ok() {
+        format!("{text}s")
+    } else {
+        text.to_owned()
+    })?;
+    require!(!duration.is_zero(), Invalid, "give a time greater than 0");
+    Ok(duration)
+}
+
+pub fn parse_timeout(text: &str) -> Result<u32> {
+    check_timeout(parse_seconds(text)?)
+}
+
+/// The kernel counts `cmd_time_out` in seconds, and with 0 a dead daemon would hang everything.
+pub fn check_timeout(timeout: Duration) -> Result<u32> {
+    require!(
+        timeout.as_secs() > 0 && timeout <= MAX_DURATION && timeout.subsec_nanos() == 0,
+        Invalid,
+        "a timeout is whole seconds, from 1s to 24h"
+    );
+    Ok(timeout.as_secs() as u32)
+}
+
+/// A disk's name or a snapshot's tag. It has to be at home in configfs, targetcli and `/dev`.
+pub fn parse_name(text: &str) -> Result<String> {
+    let allowed = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
+    require!(
+        text.len() <= MAX_NAME_LEN,
+        Invalid,
+        "a name has at most {MAX_NAME_LEN} characters"
+    );
+    require!(
+        text.starts_with(|first: char| first.is_ascii_alphanumeric()) && text.chars().all(allowed),
+        Invalid,
+        "a name starts with a letter or a digit, and goes on with those, '.', '_' or '-'"
+    );
+    Ok(text.to_owned())
+}
+
+/// Users' text may hold line ends and a terminal's escapes.
+pub fn one_line(text: &str) -> String {
+    text.chars()
+        .map(|letter| {
+            if letter.is_control() {
+                letter.escape_default().to_string()
+            } else {
+                letter.to_string()
+            }
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_in_any_spelling() {
+        for (text, size) in [
+            ("512M", 512 << 20),
+            ("1g", 1 << 30),
+            ("1.5GiB", 3 << 29),
+            ("2 TB", 2 << 40),
+            ("1048576", 1 << 20),
+        ] {
+            assert_eq!(parse_size(text).unwrap(), size, "{text}");
+        }
+        for text in ["1,5G", "", "G", "-1G", "1X", "99999999P", "1G2", "１G"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_print_short() {
+        assert_eq!(
+            [0, 1000, 1536, 1 << 30, u64::MAX].map(human_size),
+            ["0B", "1000B", "1.5K", "1G", "16E"]
+        );
+    }
+
+    #[test]
+    fn durations_need_a_unit_unless_zero() {
+        assert_eq!(parse_duration("50us").unwrap(), Duration::from_micros(50));
+        assert_eq!(parse_duration("0").unwrap(), Duration::ZERO);
+        assert!(parse_duration("5").is_err() && parse_duration("9999d").is_err());
+        assert!(parse_timeout("0").is_err() && parse_timeout("1500ms").is_err());
+    }
+
+    #[test]
+    fn names_stay_out_of_trouble() {
+        assert!(parse_name("Db_1.a-b").is_ok());
+        for name in [
+            "",
+            ".",
+            "..",
+            "-a",
+            "a/b",
+            "a b",
+            "a@b",
+            "é",
+            &"n".repeat(65),
+        ] {
+            assert!(parse_name(name).is_err(), "{name}");
+        }
+    }
+}

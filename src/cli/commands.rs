@@ -1,0 +1,139 @@
+//! From the command line to the code of each command.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+
+use super::args::{Cli, Command, FaultCommand};
+use super::connect::{ask, client};
+use super::output::{print_lines, warn};
+use super::status::BadUsage;
+use super::{create, doctor, list, run, save, stats, trace};
+use crate::api::{
+    Cut, DiskOrSnapshot, Instance, Keep, Request, Settings, error, refuse, usage_line,
+};
+use crate::host::BUS_POLICY;
+
+/// The two commands that this process serves itself, and not as a client.
+pub struct InProcess {
+    pub serve: fn(&Settings) -> Result<()>,
+    /// Returns false if a daemon has come up.
+    pub delete_without_daemon: fn(&Instance, &DiskOrSnapshot) -> Result<bool>,
+}
+
+pub fn main(in_process: &InProcess) -> Result<ExitCode> {
+    let mistake = match Cli::try_parse() {
+        Ok(cli) => return execute(cli.command, in_process),
+        Err(error)
+            if !error.use_stderr()
+                || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            error.exit()
+        }
+        Err(error) if error.kind() == ErrorKind::ValueValidation => usage_line(&error),
+        Err(error) => format!("{}; see --help", usage_line(&error)),
+    };
+    Err(BadUsage(error!(Invalid, "{mistake}")).into())
+}
+
+fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
+    match command {
+        Command::Run(arguments) => return run::run(arguments),
+        Command::Doctor {
+            json,
+            bus_policy: false,
+        } => return doctor::examine(json),
+        Command::Doctor {
+            bus_policy: true, ..
+        } => print_lines(BUS_POLICY.lines())?,
+        Command::Serve(settings) => (in_process.serve)(&settings)?,
+        Command::Create { name, disk } => print_lines(create::create(disk.describe(name, None)?)?)?,
+        Command::Clone { source, new, disk } => {
+            print_lines(create::create(disk.describe(new, Some(source))?)?)?
+        }
+        Command::List { json } => list::disks(json)?,
+        Command::Attach { name, transport } => {
+            print_lines(ask::<Vec<String>>(&Request::Attach {
+                name,
+                transport: transport.describe()?,
+            })?)?
+        }
+        Command::Detach { name, device } => ask(&Request::Detach { name, device })?,
+        Command::Resize { name, size } => ask(&Request::Resize { name, size })?,
+        Command::Delete { what, force } => delete(what, force, in_process)?,
+        Command::Snapshot { name, tag } => ask(&Request::Snapshot { name, tag })?,
+        Command::Rollback { name, tag } => ask(&Request::Rollback { name, tag })?,
+        Command::Save { what, file } => save::save(what, &file)?,
+        Command::Fault(FaultCommand::Add { name, rule }) => {
+            rule.validate().map_err(BadUsage)?;
+            print_lines([ask::<u64>(&Request::FaultAdd { name, rule })?])?;
+        }
+        Command::Fault(FaultCommand::List { name, json }) => list::faults(name, json)?,
+        Command::Fault(FaultCommand::Clear { name, id }) => ask(&Request::FaultClear { name, id })?,
+        Command::PowerCut {
+            name,
+            keep,
+            seed,
+            after,
+        } => {
+            if seed.is_some() && keep != Keep::Random {
+                warn("--seed has no effect without --keep random");
+            }
+            ask(&Request::PowerCut {
+                name,
+                cut: Cut {
+                    keep,
+                    seed: seed.unwrap_or(0),
+                    after,
+                },
+            })?
+        }
+        Command::PowerOn { name, force } => ask(&Request::PowerOn { name, force })?,
+        Command::Stats(arguments) => stats::show(&arguments)?,
+        Command::Trace(arguments) => trace::record(&arguments)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tcmu-mem", &mut script);
+            print_lines(String::from_utf8_lossy(&script).lines())?;
+        }
+        Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn delete(what: DiskOrSnapshot, force: bool, in_process: &InProcess) -> Result<()> {
+    let client = client()?;
+    let connection = match client.try_connect()? {
+        Some(connection) => connection,
+        None if !force => refuse!(
+            NoDaemon,
+            "no daemon is running; start one with 'tcmu-mem serve', or add --force"
+        ),
+        None if (in_process.delete_without_daemon)(&client.instance, &what)? => return Ok(()),
+        None => client.connect()?,
+    };
+    Ok(connection.ask_and_close(&Request::Delete { what, force })?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn a_mistake_is_one_line_that_keeps_the_tip() {
+        let error = Cli::try_parse_from(["tcmu-mem", "create", "d", "--sise", "1G"])
+            .err()
+            .unwrap();
+        assert_eq!(
+            usage_line(&error),
+            "unexpected argument '--sise' found; tip: a similar argument exists: '--size'"
+        );
+    }
+}

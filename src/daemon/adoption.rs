@@ -1,0 +1,290 @@
+//! Following TCMU's backstores: a new one makes a disk, and a disk goes with its backstore.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use scsi::Attention;
+use uio::netlink::{self, Events};
+use uio::{Backstore, Geometry};
+
+use super::context::Daemon;
+use super::entry::Entry;
+use super::events::{Event, spawn};
+use super::{loading, removal, rings};
+use crate::api::limits::{DEFAULT_BLOCK_SIZE, MAX_SIZE};
+use crate::api::{DiskSpec, Options, Origin, SUBTYPE, check_block_size, human_size};
+use crate::engine::{Config, Disk, Phase, Record, Storage, new_id};
+use crate::host::lio;
+
+/// How long a restored disk of `run` stays, so that its removal does not fail the restore that is under way.
+const RESTORE_GRACE: Duration = Duration::from_secs(15);
+/// How long another disk's command waits for a disk that is going with its backstore.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Loads TCMU, subscribes, and only then scans, so that no backstore is missed.
+pub fn follow_tcmu(daemon: &Daemon) -> Result<()> {
+    let mut tcmu = daemon.tcmu.lock();
+    if tcmu.followed {
+        return Ok(());
+    }
+    lio::prepare()?;
+    netlink::turn_replies_off()?;
+    let (mut announcements, events) = (Events::subscribe()?, daemon.events.clone());
+    spawn("netlink", move || {
+        loop {
+            events.send(Event::Kernel(announcements.next_event().unwrap_or_else(
+                |error| {
+                    log::warn!("{error}");
+                    std::thread::sleep(Duration::from_secs(1));
+                    netlink::Event::Overrun
+                },
+            )));
+        }
+    })?;
+    tcmu.followed = true;
+    drop(tcmu);
+    catch_up(daemon);
+    Ok(())
+}
+
+pub fn follow_kernel(daemon: &Daemon, event: netlink::Event) {
+    match event {
+        netlink::Event::Added { minor } => {
+            adopt_new(
+                daemon,
+                Backstore::at_minor(minor).filter(|backstore| backstore.subtype == SUBTYPE),
+            );
+        }
+        netlink::Event::Resized { minor, size } => {
+            for entry in daemon.registry.all() {
+                if let Some(backstore) = entry
+                    .backstore()
+                    .filter(|backstore| backstore.minor == minor && backstore.exists())
+                {
+                    follow_size(&entry.disk, &backstore, size);
+                }
+            }
+        }
+        netlink::Event::Overrun => catch_up(daemon),
+        // A ring's thread tells us of its removal. This catches those that have no thread.
+        _ => {
+            if daemon
+                .registry
+                .all()
+                .iter()
+                .any(|entry| entry.ring().is_some_and(|ring| !ring.is_served()))
+            {
+                let _ = daemon
+                    .events
+                    .send_later(Duration::from_secs(1), Event::RingEnded);
+            }
+        }
+    }
+}
+
+/// Does what the announcements that are still on their way will ask for.
+pub fn catch_up(daemon: &Daemon) {
+    if daemon.tcmu.lock().followed {
+        adopt_new(daemon, uio::scan(SUBTYPE));
+    }
+}
+
+fn backstore_is_deleted(entry: &Entry) -> bool {
+    entry
+        .backstore()
+        .is_some_and(|backstore| !backstore.exists())
+}
+
+/// The disks whose backstores someone else has deleted.
+pub fn with_deleted_backstores(daemon: &Daemon) -> impl Iterator<Item = Arc<Entry>> {
+    daemon
+        .registry
+        .all()
+        .into_iter()
+        .filter(|entry| !entry.removing.load(SeqCst) && backstore_is_deleted(entry))
+}
+
+pub fn lose_deleted_backstore(daemon: &Daemon, entry: &Entry) -> Result<()> {
+    match entry.lock() {
+        Ok(_lock) if backstore_is_deleted(entry) => removal::lose_backstore(daemon, entry),
+        _ => Ok(()),
+    }
+}
+
+/// The same, unless the disk is busy. The main loop then sees to it.
+pub fn settle_if_deleted(daemon: &Daemon, entry: &Entry) {
+    if backstore_is_deleted(entry)
+        && let Some(_lock) = entry.lock_within(SETTLE_TIMEOUT)
+        && backstore_is_deleted(entry)
+    {
+        removal::lose_backstore(daemon, entry)
+            .unwrap_or_else(|error| log::error!("{}: {error:#}", entry.disk.name()));
+        daemon.events.send(Event::Progress);
+    }
+}
+
+fn adopt_new(daemon: &Daemon, backstores: impl IntoIterator<Item = Backstore>) {
+    // A new backstore may have the name of one that has just gone.
+    with_deleted_backstores(daemon).for_each(|entry| settle_if_deleted(daemon, &entry));
+    let _tcmu = daemon.tcmu.lock();
+    let known: Vec<_> = daemon
+        .registry
+        .all()
+        .iter()
+        .filter_map(|entry| entry.backstore())
+        .collect();
+    let is_known = |backstore: &Backstore| {
+        known
+            .iter()
+            .any(|known| known.minor == backstore.minor && known.exists())
+    };
+    for backstore in backstores
+        .into_iter()
+        .filter(|backstore| !is_known(backstore) && backstore.exists())
+    {
+        let adopted = entry_for(daemon, &backstore)
+            .and_then(|entry| rings::serve(daemon, &entry, backstore.clone()));
+        match adopted {
+            _ if !backstore.exists() => daemon.events.send(Event::RingEnded),
+            Err(error) => log::error!("{}: cannot serve it: {error:#}", backstore.name),
+            Ok(()) => {}
+        }
+    }
+}
+
+/// For a disk that cannot be served: as much of the backstore's shape as makes sense.
+fn placeholder(backstore: &Backstore, geometry: &Geometry) -> Config {
+    let block_size = check_block_size(geometry.block_size.into()).unwrap_or(DEFAULT_BLOCK_SIZE);
+    let options = Options::from_cfgstring(&backstore.config)
+        .ok()
+        .filter(|options| options.validate(block_size).is_ok());
+    let size = geometry.size.clamp(block_size.into(), MAX_SIZE);
+    Config::new(
+        &backstore.name,
+        size,
+        block_size,
+        options.unwrap_or_default(),
+    )
+}
+
+/// Finds or makes the disk that a backstore leads to.
+fn entry_for(daemon: &Daemon, backstore: &Backstore) -> Result<Arc<Entry>> {
+    let geometry = backstore.geometry()?;
+    let stand_in =
+        |id, reason: String| Storage::stand_in(id, placeholder(backstore, &geometry), reason);
+    let add = |disk| {
+        let entry = Entry::new(disk);
+        daemon.registry.add_as(&entry, &backstore.name);
+        entry
+    };
+    let Some(id) = lio::backstore::mark_of(backstore)? else {
+        let disk = create_for(daemon, backstore, &geometry)
+            .or_else(|error| stand_in(new_id(), format!("{error:#}")))?;
+        if disk.config().options.origin == Some(Origin::Run) {
+            daemon
+                .events
+                .send_later(RESTORE_GRACE, Event::Expired(disk.id.clone()))?;
+        }
+        return Ok(add(disk));
+    };
+    let Some(entry) = daemon.registry.with_id(&id) else {
+        let reason = "its store is gone, and its data with it; delete the disk and create it again";
+        return Ok(add(stand_in(id, reason.to_owned())?));
+    };
+    let disk = &entry.disk;
+    ensure!(
+        entry.backstore().is_none(),
+        "its udev_path names the store of {:?}; clear it",
+        disk.name()
+    );
+    if disk.config().size == 0 {
+        // Its manifest could not be read, so the backstore is all that we know of it.
+        disk.edit(|record| record.config = placeholder(backstore, &geometry))?;
+        daemon.registry.add_as(&entry, &backstore.name);
+    } else if follow_size(disk, backstore, geometry.size) {
+        disk.change(|state| state.raise(Attention::CapacityChanged));
+    }
+    Ok(entry)
+}
+
+fn create_for(daemon: &Daemon, backstore: &Backstore, geometry: &Geometry) -> Result<Arc<Disk>> {
+    ensure!(daemon.pace.is_some(), "it was made while no daemon ran");
+    let spec = DiskSpec::of_backstore(
+        &backstore.name,
+        geometry.size,
+        geometry.block_size,
+        &backstore.config,
+    )?;
+    match spec.options.origin {
+        Some(Origin::Clone) => bail!(
+            "it was a clone, and a saved configuration holds no data; delete it and clone again"
+        ),
+        Some(Origin::Image) => bail!(
+            "its image cannot be read a second time, and a saved configuration holds no data; delete it and create it again"
+        ),
+        Some(Origin::Run) => {
+            bail!("it belonged to a 'tcmu-mem run' that has ended, and is about to be removed")
+        }
+        None => {}
+    }
+    daemon.registry.check_room()?;
+    let loads = spec.options.from.is_some();
+    let record = Record::new(
+        Config::of(&spec)?,
+        if loads { Phase::Loading } else { Phase::Ready },
+    );
+    let disk = daemon.storage.create(Record {
+        has_backstore: true,
+        ..record
+    })?;
+    // A kill before the mark leaves an orphan and a new backstore, which is no harm to an empty disk.
+    lio::backstore::mark(&backstore.folder(), &disk.id)
+        .inspect_err(|_| drop(daemon.storage.erase(&disk)))?;
+    let (name, size) = (&spec.name, human_size(geometry.size));
+    if loads {
+        log::info!("{name}: new disk of {size}, loading its image");
+        loading::load_in_background(disk.clone())?;
+    } else {
+        log::info!(
+            "{name}: new disk of {size}, empty: a backstore that is created or restored brings no data"
+        );
+    }
+    Ok(disk)
+}
+
+/// Grows a disk to what `dev_size` says, and returns whether it did. The kernel lets us refuse no size,
+/// so after one that would lose data the attribute is put right.
+fn follow_size(disk: &Arc<Disk>, backstore: &Backstore, size: u64) -> bool {
+    let Config {
+        name,
+        size: current,
+        block_size,
+        ..
+    } = disk.config();
+    if size / u64::from(block_size) == current / u64::from(block_size)
+        || disk.state().require_data().is_err() && size < current
+    {
+        return false;
+    }
+    let Err(error) = disk.grow(size) else {
+        log::info!("{name}: grown to {}", human_size(size));
+        return true;
+    };
+    log::warn!("{name}: dev_size={size} is ignored: {error:#}");
+    let (disk, backstore) = (disk.clone(), backstore.clone());
+    let _ = spawn("timer", move || {
+        // The announcement comes before the attribute changes.
+        std::thread::sleep(Duration::from_millis(200));
+        if backstore.exists()
+            && backstore
+                .read_number("attrib/dev_size")
+                .is_ok_and(|now: u64| now == size)
+        {
+            let size = disk.config().size;
+            let _ = backstore.write("attrib/dev_size", &size.to_string());
+        }
+    });
+    false
+}

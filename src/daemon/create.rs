@@ -1,0 +1,111 @@
+//! Making a disk for `create`, `clone` and `run`.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::context::Daemon;
+use super::entry::Entry;
+use super::{adoption, faults, owners, paths, removal};
+use crate::api::{Connection, DiskSpec, Frame, Source, human_size, require};
+use crate::engine::{Config, Disk, Phase, Record, new_id};
+use crate::host::{Process, lio};
+
+/// Until it is complete it goes with the client, so that no failure leaves half a disk.
+fn unfinished(config: Config, client: Process) -> Result<Record> {
+    config.options.to_cfgstring()?;
+    Ok(Record {
+        owner: Some(client),
+        ..Record::new(config, Phase::Creating)
+    })
+}
+
+fn begin(daemon: &Daemon, spec: &DiskSpec, client: Process) -> Result<Arc<Entry>> {
+    let name = &spec.name;
+    // targetcli may have deleted it a moment ago, with the announcement still on its way.
+    if let Ok(entry) = daemon.registry.get(name) {
+        adoption::settle_if_deleted(daemon, &entry);
+    }
+    daemon.registry.check_new(name)?;
+    require!(
+        !lio::backstore::is_taken(name),
+        AlreadyExists,
+        "a backstore named {name:?} already exists; delete it with targetcli or choose another name"
+    );
+    let disk = match &spec.source {
+        Source::Clone(source) => {
+            let parent = daemon.registry.disk(&source.name)?;
+            let frozen = parent.freeze(source.tag.as_deref())?;
+            let record = unfinished(parent.config().of_clone(spec, frozen.size)?, client)?;
+            parent.make_clone(&frozen, new_id(), record)?
+        }
+        _ => daemon
+            .storage
+            .create(unfinished(Config::of(spec)?, client)?)?,
+    };
+    Ok(daemon
+        .registry
+        .add(disk.clone())
+        .inspect_err(|_| drop(daemon.storage.erase(&disk)))?)
+}
+
+fn receive_image(connection: &mut Connection, disk: &Disk) -> Result<u64> {
+    connection.reply(Ok(()))?;
+    loop {
+        match connection.receive_frame()? {
+            Frame::Bytes(offset, bytes) => disk.load(offset, bytes)?,
+            Frame::End(len) => return Ok(len),
+        }
+    }
+}
+
+fn complete(
+    daemon: &Daemon,
+    connection: &mut Connection,
+    entry: &Entry,
+    spec: &DiskSpec,
+    client: Process,
+) -> Result<()> {
+    let disk = &entry.disk;
+    let image_len = if matches!(spec.source, Source::Image(_)) {
+        receive_image(connection, disk)?
+    } else {
+        0
+    };
+    disk.finish_loading(image_len)?;
+    let paths = paths::attach(daemon, entry, &spec.transport, spec.paths)?;
+    // The rules come last, or the kernel's and udev's first look at the disk would meet them.
+    for rule in &spec.faults {
+        faults::add(entry, rule.clone())?;
+        rule.warnings(&disk.config().options)
+            .into_iter()
+            .for_each(|warning| connection.warn(warning));
+    }
+    if spec.owned {
+        owners::watch(daemon, client)?;
+    } else {
+        disk.edit(|record| record.owner = None)?;
+    }
+    Ok(connection.reply(Ok(paths))?)
+}
+
+/// Replies with the disk's paths.
+pub fn create(
+    daemon: &Daemon,
+    connection: &mut Connection,
+    spec: &DiskSpec,
+    client: Process,
+) -> Result<()> {
+    let entry = begin(daemon, spec, client)?;
+    let created = complete(daemon, connection, &entry, spec, client);
+    if created.is_ok() {
+        log::info!(
+            "{}: new disk of {}",
+            spec.name,
+            human_size(entry.disk.config().size)
+        );
+    } else if let Err(error) = removal::remove_by_force(daemon, &[entry]) {
+        log::error!("{}: cannot remove it: {error:#}", spec.name);
+    }
+    created
+}

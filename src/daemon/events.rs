@@ -1,0 +1,50 @@
+//! What the daemon's threads tell its main loop.
+
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::host::Process;
+
+pub enum Event {
+    Kernel(uio::netlink::Event),
+    /// A ring's thread has ended by itself.
+    RingEnded,
+    OwnerGone(Process),
+    /// The disk with this id was brought back by a saved configuration, and has outstayed its welcome.
+    Expired(String),
+    /// A block device has appeared, or a piece of work has ended, or the first client is overdue.
+    Progress,
+}
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    std::thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(work)
+        .map(drop)
+        .context("cannot start a thread")
+}
+
+#[derive(Clone)]
+pub struct Events(pub Sender<Event>);
+
+impl Events {
+    /// Nobody listens in a command that only tidies up after a dead daemon.
+    pub fn send(&self, event: Event) {
+        let _ = self.0.send(event);
+    }
+
+    /// Sends the event once `wait` has returned.
+    pub fn send_after(&self, wait: impl FnOnce() + Send + 'static, event: Event) -> Result<()> {
+        let events = self.clone();
+        spawn("wait", move || {
+            wait();
+            events.send(event);
+        })
+    }
+
+    pub fn send_later(&self, delay: Duration, event: Event) -> Result<()> {
+        self.send_after(move || std::thread::sleep(delay), event)
+    }
+}

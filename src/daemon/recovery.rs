@@ -1,0 +1,160 @@
+//! Taking over from an earlier daemon. The manifests say which disks exist, and the kernel what leads to them.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+
+use anyhow::{Context, Result};
+
+use super::context::Daemon;
+use super::entry::Entry;
+use super::events::{Events, spawn};
+use super::{adoption, faults, links, loading, owners, removal};
+use crate::api::{DiskOrSnapshot, Instance};
+use crate::engine::{Phase, Storage};
+use crate::host::lio;
+use crate::host::runtime::{self, Lock};
+use crate::transport::tcmu::Pace;
+use crate::transport::{self, Abandoned, nbd};
+
+/// The caller holds the instance's lock.
+pub fn resume(
+    instance: &Instance,
+    limit: u64,
+    pace: Option<Pace>,
+    events: Events,
+) -> Result<Daemon> {
+    runtime::mount_store(instance)?;
+    let storage = Storage::new(&instance.store(), limit);
+    let disks = storage
+        .recover()
+        .with_context(|| format!("cannot read {}", instance.store().display()))?;
+    let daemon = Daemon {
+        storage,
+        registry: Default::default(),
+        pace,
+        events,
+        tcmu: Default::default(),
+        bus_problem: Default::default(),
+    };
+    for disk in disks {
+        daemon
+            .registry
+            .add_as(&Entry::new(disk.clone()), &disk.name());
+    }
+    match adoption::follow_tcmu(&daemon) {
+        Ok(()) => {}
+        // Unless TCMU is absent, backstores may exist that we cannot see, and their disks would look orphaned.
+        Err(error) if Path::new("/sys/module/target_core_user").exists() => return Err(error),
+        Err(error) => log::warn!("{error:#}"),
+    }
+    if pace.is_some() {
+        let mut devices = transport::abandoned();
+        daemon
+            .registry
+            .all()
+            .iter()
+            .for_each(|entry| resume_direct_paths(entry, &mut devices));
+        for device in devices {
+            log::warn!("removing a ublk or NBD device whose disk is gone");
+            remove_in_background(device);
+        }
+        finish_interrupted_work(&daemon);
+    }
+    Ok(daemon)
+}
+
+/// A ublk device whose server was killed while it started can hold its removal up for good.
+fn remove_in_background(device: Box<dyn Abandoned>) {
+    let _ = spawn("removal", move || {
+        device
+            .remove()
+            .unwrap_or_else(|error| log::error!("{error:#}"))
+    });
+}
+
+/// Takes over a disk's ublk and NBD paths, and takes their devices out of `devices`.
+fn resume_direct_paths(entry: &Entry, devices: &mut Vec<Box<dyn Abandoned>>) {
+    let disk = &entry.disk;
+    let lost = |error: anyhow::Error| log::error!("{}: a path is lost: {error:#}", disk.name());
+    for device in devices.extract_if(.., |device| device.leads_to(disk)) {
+        match device.resume(disk) {
+            Ok(path) => entry.add_direct_path(path),
+            Err(error) => {
+                lost(error);
+                remove_in_background(device);
+            }
+        }
+    }
+    for address in disk.record().nbd_listeners {
+        match nbd::Listener::start(disk, &address) {
+            Ok(listener) => entry.add_direct_path(Arc::new(listener)),
+            Err(error) => {
+                lost(error);
+                // Nobody could detach it, and a later restart would open its port unannounced.
+                nbd::Listener::forget(disk, &address);
+            }
+        }
+    }
+    faults::tell_paths(entry);
+}
+
+fn finish_interrupted_work(daemon: &Daemon) {
+    let marked = lio::backstore::marked();
+    for entry in daemon.registry.all() {
+        let record = entry.disk.record();
+        let outcome = match record.owner {
+            _ if entry.disk.is_deleted() => Ok(()),
+            _ if record.phase == Phase::Creating => removal::remove_by_force(daemon, &[entry]),
+            Some(owner) if !owner.is_alive() => owners::remove_disks_of(daemon, owner),
+            owner => {
+                let lost = record.has_backstore && !marked.contains_key(&entry.disk.id);
+                let resume = || {
+                    if lost {
+                        removal::lose_backstore(daemon, &entry)?;
+                    } else if record.phase == Phase::Loading {
+                        loading::load_in_background(entry.disk.clone())?;
+                    }
+                    owner.map_or(Ok(()), |owner| owners::watch(daemon, owner))
+                };
+                resume()
+            }
+        };
+        if let Err(error) = outcome {
+            log::error!("{}: {error:#}", record.config.name);
+        }
+    }
+    lio::remove_empty_targets();
+    lio::backstore::remove_unfinished();
+    hand_names_back(daemon);
+    links::mend_all(daemon);
+}
+
+/// A backstore that was made again while no daemon ran has found its name held by the old one's store.
+fn hand_names_back(daemon: &Daemon) {
+    for entry in daemon.registry.all() {
+        if let Some(backstore) = entry
+            .backstore()
+            .filter(|backstore| daemon.registry.get(&backstore.name).is_err())
+        {
+            log::info!("{}: now goes by {}", entry.disk.name(), backstore.name);
+            daemon.registry.add_as(&entry, &backstore.name);
+        }
+    }
+}
+
+/// Acts in the place of a dead daemon, without serving the other disks. False if a daemon has come up.
+pub fn delete_without_daemon(instance: &Instance, what: &DiskOrSnapshot) -> Result<bool> {
+    let Some(lock) = Lock::take(instance)? else {
+        return Ok(false);
+    };
+    let deleted = resume(instance, u64::MAX / 2, None, Events(channel().0)).and_then(|daemon| {
+        // Nothing but a server ends the I/O of a ublk device, which an unmount waits for.
+        if let Ok(entry) = daemon.registry.get(&what.to_string()) {
+            resume_direct_paths(&entry, &mut transport::abandoned());
+        }
+        removal::delete(&daemon, what, true)
+    });
+    lock.tidy_up();
+    deleted.map(|()| true)
+}

@@ -1,0 +1,82 @@
+//! Serving a disk's backstore, and making or removing one of our own.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use uio::Backstore;
+
+use super::context::Daemon;
+use super::entry::{Entry, Ring};
+use super::events::Event;
+use crate::api::require;
+use crate::host::lio::{self, backstore::NewBackstore};
+use crate::transport::tcmu::{Pace, Worker};
+
+fn start_worker(
+    daemon: &Daemon,
+    entry: &Entry,
+    backstore: &Backstore,
+    pace: Pace,
+) -> Result<Worker> {
+    if !entry.disk.state().record().has_backstore {
+        entry.disk.edit(|record| record.has_backstore = true)?;
+    }
+    // Its deletion then waits for no handler's answer, and aborts reach us.
+    backstore.write("attrib/nl_reply_supported", "-1")?;
+    backstore.write("attrib/tmr_notification", "1")?;
+    if let Err(error) = lio::make_reservation_folders() {
+        log::warn!("{error:#}");
+    }
+    let events = daemon.events.clone();
+    Worker::start(entry.disk.clone(), backstore, pace, move || {
+        events.send(Event::RingEnded)
+    })
+}
+
+/// The caller holds `daemon.tcmu`. The backstore is the disk's even if it cannot be served.
+pub fn serve(daemon: &Daemon, entry: &Entry, backstore: Backstore) -> Result<()> {
+    let (worker, outcome) = match daemon
+        .pace
+        .map(|pace| start_worker(daemon, entry, &backstore, pace))
+    {
+        None => (Err("no daemon runs".to_owned()), Ok(())),
+        Some(Ok(worker)) => (Ok(Arc::new(worker)), Ok(())),
+        Some(Err(error)) => (Err(format!("{error:#}")), Err(error)),
+    };
+    entry.set_ring(Some(Ring { backstore, worker }));
+    outcome
+}
+
+/// Gives a disk a backstore. TCMU is loaded.
+pub fn create(daemon: &Daemon, entry: &Entry) -> Result<Backstore> {
+    let config = entry.disk.config();
+    let _tcmu = daemon.tcmu.lock();
+    require!(
+        !lio::backstore::is_taken(&config.name),
+        AlreadyExists,
+        "another backstore is named {:?}; delete it with targetcli first",
+        config.name
+    );
+    let backstore = lio::backstore::create(&NewBackstore {
+        name: &config.name,
+        id: &entry.disk.id,
+        cfgstring: &config.options.to_cfgstring()?,
+        size: config.size,
+        block_size: config.block_size,
+        timeout_seconds: config.timeout_seconds,
+        serial: &config.own_serial,
+    })?;
+    serve(daemon, entry, backstore.clone()).map(|()| backstore)
+}
+
+/// Undoes `create` while the backstore has no export, and keeps the disk.
+pub fn delete(daemon: &Daemon, entry: &Entry) -> Result<()> {
+    let _tcmu = daemon.tcmu.lock();
+    let Some(backstore) = entry.backstore() else {
+        return Ok(());
+    };
+    // First, or after a kill the next daemon would take the disk for one that was deleted with its backstore.
+    entry.disk.edit(|record| record.has_backstore = false)?;
+    entry.set_ring(None);
+    lio::backstore::delete(&backstore.folder())
+}

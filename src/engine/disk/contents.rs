@@ -1,0 +1,229 @@
+//! What an administrator does to a disk's contents: loading, growing, snapshots, clones and erasure.
+
+use std::sync::Arc;
+
+use scsi::{Attention, StoreError};
+
+use super::{Disk, State};
+use crate::api::limits::{MAX_SIZE, MAX_SNAPSHOTS};
+use crate::api::{Error, Result, SnapshotReport, check_size, error, human_size, require};
+use crate::engine::record::{Phase, Record};
+use crate::engine::store::{Frozen, Survey};
+
+fn from_store(error: StoreError) -> Error {
+    match error {
+        StoreError::NoSpace => error!(Limit, "{error}"),
+        StoreError::Failed => error!(System, "{error}"),
+    }
+}
+
+impl State {
+    fn open_snapshot(&self, tag: &str) -> Result<Frozen> {
+        let name = &self.config().name;
+        self.volume.open_snapshot(tag).ok_or_else(|| {
+            error!(
+                NotFound,
+                "{name:?} has no snapshot {tag:?}; 'tcmu-mem list' shows those that it has"
+            )
+        })
+    }
+
+    fn require_unfinished(&self) -> Result<()> {
+        let unfinished = matches!(self.record().phase, Phase::Creating | Phase::Loading);
+        require!(
+            unfinished && !self.runtime.deleted,
+            NotFound,
+            "the disk was deleted while it was being made"
+        );
+        Ok(())
+    }
+}
+
+impl Disk {
+    /// Stores part of an image. A disk without a size yet takes any offset.
+    pub fn load(&self, offset: u64, data: &[u8]) -> Result<()> {
+        let mut state = self.state.write();
+        state.require_unfinished()?;
+        state
+            .config()
+            .check_image_len(offset.saturating_add(data.len() as u64))?;
+        state.volume.write(offset, data).map_err(|error| match error {
+            StoreError::NoSpace => error!(
+                Limit,
+                "the image does not fit the memory limit, which was reached after {}; raise the disk's limit or 'serve --limit'",
+                human_size(state.volume.used_bytes())
+            ),
+            StoreError::Failed => from_store(error),
+        })
+    }
+
+    /// Makes a new disk ready, once it holds its image of `image_len` bytes.
+    pub fn finish_loading(&self, image_len: u64) -> Result<()> {
+        self.change(|state| {
+            state.require_unfinished()?;
+            let config = state.config();
+            config.check_image_len(image_len)?;
+            require!(
+                config.size > 0 || image_len > 0,
+                Invalid,
+                "the image is empty; give --size as well"
+            );
+            if config.options.is_volatile() {
+                state.volume.flush();
+            }
+            state.edit(|record| {
+                if record.config.size == 0 {
+                    record.config.size =
+                        image_len.next_multiple_of(record.config.block_size.into());
+                }
+                record.phase = Phase::Ready;
+            })
+        })
+    }
+
+    /// Stops serving the disk for good, and frees its memory.
+    pub fn fail(&self, reason: String) -> Result<()> {
+        self.edit(|record| record.phase = Phase::Failed(reason))?;
+        self.discard_all()
+    }
+
+    pub fn discard_all(&self) -> Result<()> {
+        self.state
+            .write()
+            .volume
+            .discard(0, MAX_SIZE)
+            .map_err(from_store)
+    }
+
+    pub(in crate::engine) fn erase(&self) -> Result<()> {
+        self.change(|state| {
+            state.runtime.deleted = true;
+            state.runtime.generation += 1;
+            state
+                .volume
+                .erase()
+                .map_err(|error| Error::from(error).during("cannot remove the disk's store"))
+        })
+    }
+
+    /// Returns the size in whole blocks.
+    pub fn grow(&self, size: u64) -> Result<u64> {
+        self.change(|state| {
+            let config = state.config();
+            let size = check_size(size, config.block_size)?;
+            require!(
+                size >= config.size,
+                Invalid,
+                "a disk can only grow, and {:?} has {} already",
+                config.name,
+                human_size(config.size)
+            );
+            state
+                .edit(|record| record.config.size = size)
+                .map(|()| size)
+        })
+    }
+
+    /// A snapshot, or the disk as it is now.
+    pub fn freeze(&self, tag: Option<&str>) -> Result<Frozen> {
+        let mut state = self.state.write();
+        state.require_data()?;
+        let size = state.config().size;
+        match tag {
+            Some(tag) => state.open_snapshot(tag),
+            None => Ok(state.volume.freeze(size)),
+        }
+    }
+
+    pub fn snapshot(&self, tag: &str) -> Result<()> {
+        let mut state = self.state.write();
+        state.require_data()?;
+        let (name, snapshots) = (&state.config().name, state.volume.snapshots());
+        require!(
+            snapshots.iter().all(|taken| taken.tag != tag),
+            AlreadyExists,
+            "the snapshot {name}@{tag} already exists; delete it or choose another tag"
+        );
+        require!(
+            snapshots.len() < MAX_SNAPSHOTS,
+            Limit,
+            "a disk has at most {MAX_SNAPSHOTS} snapshots; delete some"
+        );
+        let (size, manifest) = (state.config().size, state.manifest());
+        let added = state.volume.add_snapshot(tag, size, &manifest);
+        added.map_err(|error| Error::from(error).during("cannot record the snapshot"))
+    }
+
+    pub fn delete_snapshot(&self, tag: &str) -> Result<()> {
+        let mut state = self.state.write();
+        state.open_snapshot(tag)?;
+        let manifest = state.manifest();
+        let pages = state.volume.remove_snapshot(tag, &manifest);
+        // Freeing them takes time, in which I/O can go on.
+        drop(state);
+        pages
+            .map(drop)
+            .map_err(|error| Error::from(error).during("cannot remove the snapshot"))
+    }
+
+    /// The disk keeps its size: what it has gained since the snapshot reads as zeros.
+    pub fn rollback(&self, tag: &str) -> Result<()> {
+        let replaced = self.change(|state| -> Result<Frozen> {
+            state.require_data()?;
+            let (snapshot, replaced) = (state.open_snapshot(tag)?, state.volume.freeze(0));
+            if state.config().options.is_volatile() {
+                state.volume.roll_to_durably(&snapshot);
+            } else {
+                state.volume.roll_to(&snapshot);
+            }
+            state.runtime.generation += 1;
+            state.raise(Attention::MediumChanged);
+            Ok(replaced)
+        });
+        // Its pages are freed here, outside the lock.
+        replaced.map(drop)
+    }
+
+    /// A new disk that shares the pages of `source`, which is of this disk.
+    pub fn make_clone(&self, source: &Frozen, id: String, record: Record) -> Result<Arc<Disk>> {
+        let limit = record.config.options.limit.unwrap_or(u64::MAX);
+        require!(
+            limit >= record.config.size.min(source.used_bytes()),
+            Limit,
+            "the clone would start with {}, which is past its limit of {}; raise --limit",
+            human_size(source.used_bytes()),
+            human_size(limit)
+        );
+        let volume = self
+            .state()
+            .volume
+            .clone_from(source, &id)
+            .map_err(from_store)?;
+        Disk::create(id, volume, record)
+    }
+
+    /// The memory that only the disk, or only this snapshot, refers to. It holds the lock for one short
+    /// step of the walk at a time.
+    pub fn own_bytes(&self, tag: Option<&str>) -> u64 {
+        let mut survey = Survey::default();
+        loop {
+            if let Some(bytes) = self.state().volume.survey(tag, &mut survey) {
+                return bytes;
+            }
+        }
+    }
+
+    pub fn report_snapshots(&self) -> Vec<SnapshotReport> {
+        let (name, snapshots) = (self.name(), self.state().volume.snapshots().to_vec());
+        let report = snapshots.into_iter().map(|snapshot| SnapshotReport {
+            name: format!("{name}@{}", snapshot.tag),
+            size: snapshot.size,
+            used: snapshot.used_bytes(),
+            own: self
+                .own_bytes(Some(&snapshot.tag))
+                .min(snapshot.used_bytes()),
+            tag: snapshot.tag,
+        });
+        report.collect()
+    }
+}

@@ -1,0 +1,143 @@
+//! What an administrator does to make a disk misbehave, or to watch it: rules, power and traces.
+
+use std::sync::Arc;
+
+use scsi::Attention;
+
+use super::{Disk, State};
+use crate::api::{Cut, Keep, Result, Rule, RuleReport, refuse, require};
+use crate::engine::fault::draw;
+use crate::engine::record::Phase;
+use crate::engine::trace::Trace;
+
+impl State {
+    /// Each step leaves a state that the cut could have left, so a kill between them does no harm.
+    pub(super) fn cut_power(&mut self, cut: Cut) -> Result<()> {
+        if cut.keep == Keep::Random {
+            let block_size = u64::from(self.config().block_size);
+            self.volume.flush_some(block_size, |offset| {
+                draw(cut.seed, offset / block_size) & 1 == 1
+            });
+        }
+        self.edit(|record| (record.phase, record.faults.armed) = (Phase::Off, None))?;
+        self.volume.drop_cache();
+        self.runtime.generation += 1;
+        Ok(())
+    }
+}
+
+impl Disk {
+    pub fn power_cut(&self, cut: Cut) -> Result<()> {
+        self.change(|state| {
+            state.require_data()?;
+            let name = &state.config().name;
+            require!(
+                state.config().options.is_volatile(),
+                Invalid,
+                "{name:?} has no write cache to lose; create it with --cache volatile"
+            );
+            match (&state.record().phase, cut.after) {
+                (Phase::Off, None) => Ok(()),
+                (Phase::Off, Some(_)) => refuse!(
+                    NotReady,
+                    "{name:?} is off already; run 'tcmu-mem power-on' first"
+                ),
+                (_, None) => state.cut_power(cut),
+                (_, Some(_)) => {
+                    let mut faults = state.record().faults.clone();
+                    faults.arm(cut, state.volume.counters());
+                    state.edit(|record| record.faults = faults)
+                }
+            }
+        })
+    }
+
+    /// Disarms a cut that has not come. Returns whether the power is off.
+    pub fn disarm(&self) -> Result<bool> {
+        self.change(|state| {
+            state.require_data()?;
+            state.edit(|record| {
+                record.faults.armed = None;
+                record.phase == Phase::Off
+            })
+        })
+    }
+
+    pub fn power_on(&self) -> Result<()> {
+        self.change(|state| {
+            state.require_data()?;
+            state.raise(Attention::PowerOn);
+            state.edit(|record| record.phase = Phase::Ready)
+        })
+    }
+
+    pub fn add_fault(&self, rule: Rule) -> Result<u64> {
+        self.change(|state| {
+            state.require_data()?;
+            let config = state.config();
+            rule.validate_for(config.size / u64::from(config.block_size), config.timeout())?;
+            let mut faults = state.record().faults.clone();
+            let id = faults.add(rule, state.volume.counters())?;
+            state.edit(|record| record.faults = faults).map(|()| id)
+        })
+    }
+
+    /// It works on a full tmpfs too, since it is what frees a hung disk.
+    pub fn clear_faults(&self, id: Option<u64>) -> Result<()> {
+        self.change(|state| {
+            if let Some(id) = id.filter(|&id| !state.record().faults.has_rule(id)) {
+                let name = &state.config().name;
+                refuse!(
+                    NotFound,
+                    "{name:?} has no rule {id}; 'tcmu-mem fault list' shows those that it has"
+                );
+            }
+            state.edit_regardless(|record| record.faults.clear(id));
+            Ok(())
+        })
+    }
+
+    pub fn report_faults(&self) -> Vec<RuleReport> {
+        let state = self.state();
+        state.record().faults.report(state.volume.counters())
+    }
+
+    /// Fails the requests that rules are holding, and clears the rules, so that nothing waits for them.
+    pub fn abandon_faults(&self) {
+        self.change(|state| {
+            state.runtime.generation += 1;
+            state.edit_regardless(|record| record.faults.clear(None));
+        });
+    }
+
+    /// Fails the held requests, and lets writes pass the rules while `work` runs. It is for writing out
+    /// page caches just before a rollback, which then undoes those writes.
+    pub fn while_draining<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.change(|state| {
+            state.runtime.generation += 1;
+            state.runtime.draining = true;
+        });
+        let outcome = work();
+        self.change(|state| state.runtime.draining = false);
+        outcome
+    }
+
+    /// Records every request while `work` runs.
+    pub fn while_tracing<T>(&self, trace: &Arc<Trace>, work: impl FnOnce() -> T) -> Result<T> {
+        let ours = self.change(|state| {
+            Arc::ptr_eq(
+                state.runtime.trace.get_or_insert_with(|| trace.clone()),
+                trace,
+            )
+        });
+        require!(
+            ours,
+            InUse,
+            "{:?} is being traced already; wait for that trace to end",
+            self.name()
+        );
+        let outcome = work();
+        self.change(|state| state.runtime.trace = None);
+        Ok(outcome)
+    }
+}

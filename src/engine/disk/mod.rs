@@ -1,0 +1,114 @@
+//! A disk: its bytes and its record behind one reader-writer lock, shared by all its paths.
+//!
+//! A queue takes the lock once for a batch, as a [`Session`]. Reads and overwrites share it. Whatever
+//! changes the tree or the record takes it exclusively.
+
+mod contents;
+mod faults;
+mod session;
+mod state;
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+pub use session::Session;
+pub use state::{Bounds, State};
+
+use super::config::Config;
+use super::record::Record;
+use super::stats::Stats;
+use super::store::Volume;
+use crate::api::Result;
+
+/// A queue that may be asleep while the disk changes.
+pub trait Watcher: Send + Sync {
+    fn wake(&self);
+}
+
+pub struct Disk {
+    /// Tells this incarnation from any other disk, of any name.
+    pub id: String,
+    state: RwLock<State>,
+    pub stats: Stats,
+    watchers: Mutex<Vec<Weak<dyn Watcher>>>,
+}
+
+impl Disk {
+    pub(super) fn open(id: String, volume: Volume, record: Record) -> Arc<Disk> {
+        Arc::new(Disk {
+            id,
+            state: RwLock::new(State::new(volume, record)),
+            stats: Stats::default(),
+            watchers: Mutex::default(),
+        })
+    }
+
+    /// Writes a new volume's first manifest.
+    pub(super) fn create(id: String, volume: Volume, record: Record) -> Result<Arc<Disk>> {
+        let disk = Disk::open(id, volume, record);
+        disk.edit(|_| ())
+            .inspect_err(|_| drop(disk.erase()))
+            .map(|()| disk)
+    }
+
+    #[inline]
+    pub fn state(&self) -> RwLockReadGuard<'_, State> {
+        self.state.read()
+    }
+
+    pub fn record(&self) -> Record {
+        self.state().record().clone()
+    }
+
+    pub fn config(&self) -> Config {
+        self.state().config().clone()
+    }
+
+    pub fn name(&self) -> String {
+        self.state().config().name.clone()
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.state().runtime.deleted
+    }
+
+    pub fn is_on_file(&self) -> bool {
+        self.state().volume.is_on_file()
+    }
+
+    /// Acts on the disk between two batches, and has every queue notice.
+    pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.write();
+        let outcome = change(&mut state);
+        state.revise();
+        drop(state);
+        self.wake_watchers();
+        outcome
+    }
+
+    /// See [`State::edit`].
+    pub fn edit<T>(&self, change: impl FnOnce(&mut Record) -> T) -> Result<T> {
+        self.change(|state| state.edit(change))
+    }
+
+    /// See [`State::edit_regardless`].
+    pub fn edit_regardless(&self, change: impl FnOnce(&mut Record)) {
+        self.change(|state| state.edit_regardless(change));
+    }
+
+    /// Wakes a queue at every change, for as long as the queue keeps `watcher` alive.
+    pub fn add_watcher(&self, watcher: Weak<dyn Watcher>) {
+        let mut watchers = self.watchers.lock();
+        watchers.retain(|watcher| watcher.strong_count() > 0);
+        watchers.push(watcher);
+    }
+
+    fn wake_watchers(&self) {
+        self.watchers
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|watcher| watcher.wake());
+    }
+}

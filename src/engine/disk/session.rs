@@ -1,0 +1,246 @@
+//! One batch's hold on a disk's lock, and the store that it sees.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
+use scsi::{Access, Counters, Extent, Kind, Store, StoreError};
+
+use super::{Disk, State};
+use crate::engine::stats::Tally;
+use crate::engine::store::Volume;
+
+enum Guard<'a> {
+    Shared(RwLockReadGuard<'a, State>),
+    Exclusive(Exclusive<'a>),
+    Between,
+}
+
+struct Exclusive<'a>(RwLockWriteGuard<'a, State>);
+
+impl Drop for Exclusive<'_> {
+    /// A queue that panics must not leave its transaction to the others.
+    fn drop(&mut self) {
+        if self.0.volume.in_transaction() {
+            self.0.volume.abort();
+        }
+    }
+}
+
+pub struct Session<'a> {
+    disk: &'a Disk,
+    guard: Guard<'a>,
+    tally: Tally,
+    /// What the open transaction has changed, on a disk with a volatile cache.
+    transaction: Option<Vec<Range<u64>>>,
+}
+
+impl Disk {
+    #[inline]
+    pub fn enter(&self) -> Session<'_> {
+        self.enter_noting_wait(|| ())
+    }
+
+    /// Calls `before_waiting` if someone holds the lock exclusively.
+    #[inline]
+    pub fn enter_noting_wait(&self, before_waiting: impl FnOnce()) -> Session<'_> {
+        let state = self.state.try_read().unwrap_or_else(|| {
+            before_waiting();
+            self.state()
+        });
+        Session {
+            disk: self,
+            guard: Guard::Shared(state),
+            tally: Tally::default(),
+            transaction: None,
+        }
+    }
+}
+
+impl Session<'_> {
+    #[inline(always)]
+    pub fn state(&self) -> &State {
+        match &self.guard {
+            Guard::Shared(state) => state,
+            Guard::Exclusive(state) => &state.0,
+            Guard::Between => unreachable!("only while `exclusive` runs"),
+        }
+    }
+
+    /// Holds the lock exclusively for the rest of the batch. Others may have it first.
+    pub fn exclusive(&mut self) -> &mut State {
+        if matches!(self.guard, Guard::Shared(_)) {
+            self.guard = Guard::Between;
+            self.guard = Guard::Exclusive(Exclusive(self.disk.state.write()));
+        }
+        match &mut self.guard {
+            Guard::Exclusive(state) => &mut state.0,
+            _ => unreachable!("it has just been taken"),
+        }
+    }
+
+    /// As `exclusive`, unless one of those who came first has cut the power or deleted the disk.
+    pub(in crate::engine) fn volume_to_change(&mut self) -> Result<&mut Volume, StoreError> {
+        let state = self.exclusive();
+        state
+            .outage()
+            .map_or(Ok(&mut state.volume), |_| Err(StoreError::Failed))
+    }
+
+    pub(in crate::engine) fn cut_power_as_armed(&mut self) {
+        let state = self.exclusive();
+        if let Some(Err(error)) = state.record().faults.armed.map(|cut| state.cut_power(cut)) {
+            log::error!("{}: {error}", state.config().name);
+        }
+        self.disk.wake_watchers();
+    }
+
+    #[inline]
+    pub(in crate::engine) fn count(&mut self, kind: Kind, commands: u64, blocks: u64) {
+        self.tally.commands[kind as usize] += commands;
+        self.tally.blocks[kind as usize] += blocks;
+    }
+
+    /// Counts a command that has ended, and traces it if it is known `since` when it was there.
+    #[inline(always)]
+    pub fn account(&mut self, access: &Access, good: bool, since: Option<Instant>) {
+        self.count(access.kind, 1, if good { access.blocks } else { 0 });
+        self.tally.errors[access.kind as usize] += u64::from(!good);
+        if let Some(since) = since
+            && let Some(trace) = &self.state().runtime.trace
+        {
+            trace.record(access, since, good);
+        }
+    }
+
+    /// Lets go of the lock. The initiator hears of the whole batch at once, `latency` after it began.
+    #[inline]
+    pub fn leave(self, latency: Duration) {
+        drop(self.guard);
+        self.disk.stats.add_batch(&self.tally, latency);
+    }
+
+    pub(in crate::engine) fn begin(&mut self) -> Result<(), StoreError> {
+        self.volume_to_change()?.begin();
+        self.transaction = self.state().config().options.is_volatile().then(Vec::new);
+        Ok(())
+    }
+
+    pub(in crate::engine) fn end<T, E: From<StoreError>>(
+        &mut self,
+        outcome: Result<T, E>,
+    ) -> Result<T, E> {
+        let changed = self.transaction.take();
+        let volume = &mut self.exclusive().volume;
+        let outcome = outcome.inspect_err(|_| volume.abort())?;
+        volume.commit()?;
+        // It goes past the cache, or a power cut could keep half of it.
+        for bytes in changed.into_iter().flatten() {
+            volume.flush_range(bytes.start, bytes.end - bytes.start)?;
+        }
+        Ok(outcome)
+    }
+
+    #[inline]
+    fn note_change(&mut self, offset: u64, len: u64) {
+        if let Some(changed) = &mut self.transaction {
+            extend_ranges(changed, offset..offset + len);
+        }
+    }
+
+    fn has_cached_writes(&self) -> bool {
+        self.state().config().options.is_volatile() && !self.state().volume.is_flushed()
+    }
+
+    #[cold]
+    fn write_new_pages(&mut self, offset: u64, data: &[u8]) -> Result<(), StoreError> {
+        self.volume_to_change()?.write(offset, data)
+    }
+}
+
+#[cold]
+fn extend_ranges(ranges: &mut Vec<Range<u64>>, bytes: Range<u64>) {
+    match ranges.last_mut() {
+        Some(last) if last.end == bytes.start => last.end = bytes.end,
+        _ => ranges.push(bytes),
+    }
+}
+
+impl Store for Session<'_> {
+    #[inline(always)]
+    fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<(), StoreError> {
+        self.state().volume.read(offset, buffer);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), StoreError> {
+        self.note_change(offset, data.len() as u64);
+        if self.state().volume.overwrite(offset, data) {
+            Ok(())
+        } else {
+            self.write_new_pages(offset, data)
+        }
+    }
+
+    fn reserve(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
+        if self.state().volume.owns(offset, len) {
+            Ok(())
+        } else {
+            self.volume_to_change()?.reserve(offset, len)
+        }
+    }
+
+    fn discard(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
+        self.note_change(offset, len);
+        self.volume_to_change()?.discard(offset, len)
+    }
+
+    fn extent(&mut self, offset: u64, max_len: u64) -> Extent {
+        self.state().volume.extent(offset, max_len)
+    }
+
+    fn flush(&mut self) -> Result<(), StoreError> {
+        if self.has_cached_writes() {
+            self.volume_to_change()?.flush();
+        }
+        Ok(())
+    }
+
+    fn persist(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
+        if self.has_cached_writes() {
+            self.volume_to_change()?.flush_range(offset, len)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn atomically<T, E: From<StoreError>>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.begin()?;
+        let outcome = work(self);
+        self.end(outcome)
+    }
+
+    fn counters(&self) -> Counters {
+        let (state, mut tally) = (self.state(), self.disk.stats.tally());
+        tally.add(&self.tally);
+        let (read, write, block_size) = (
+            Kind::Read as usize,
+            Kind::Write as usize,
+            u64::from(state.config().block_size),
+        );
+        Counters {
+            reads: tally.commands[read],
+            writes: tally.commands[write],
+            bytes_read: tally.blocks[read].wrapping_mul(block_size),
+            bytes_written: tally.blocks[write].wrapping_mul(block_size),
+            read_errors: tally.errors[read],
+            write_errors: tally.errors[write],
+            used_bytes: state.volume.used_bytes(),
+            available_bytes: state.volume.available_bytes(),
+        }
+    }
+}

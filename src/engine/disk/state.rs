@@ -1,0 +1,182 @@
+//! What a disk's lock protects. The record changes only together with its manifest, and what is
+//! merely happening is kept apart from it, so that nothing passing is ever stored.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use scsi::Attention;
+
+use crate::api::{Error, Result, refuse};
+use crate::engine::config::Config;
+use crate::engine::manifest::Manifest;
+use crate::engine::record::{Phase, Record};
+use crate::engine::request::Failure;
+use crate::engine::store::Volume;
+use crate::engine::trace::Trace;
+
+pub struct State {
+    pub(in crate::engine) volume: Volume,
+    record: Record,
+    pub(in crate::engine) runtime: Runtime,
+}
+
+/// What ends with the daemon.
+#[derive(Default)]
+pub struct Runtime {
+    /// Grows with every change that a queue has to notice, and is never 0.
+    revision: u64,
+    /// No outage, fault rule or trace.
+    plain: bool,
+    /// Grows with every power cut and rollback, after which no held request may run.
+    pub generation: u64,
+    pub deleted: bool,
+    /// Page caches are being written out before a rollback, and rules let those writes pass.
+    pub draining: bool,
+    /// For the SCSI unit to take and report.
+    attentions: Vec<Attention>,
+    pub trace: Option<Arc<Trace>>,
+}
+
+/// What a valid request stays within.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    size: u64,
+    read_only: bool,
+}
+
+impl Bounds {
+    #[inline(always)]
+    pub fn check(self, bytes: &Range<u64>, changes_data: bool) -> Result<(), Failure> {
+        if changes_data && self.read_only {
+            Err(Failure::ReadOnly)
+        } else if bytes.end > self.size {
+            Err(Failure::OutOfRange)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl State {
+    pub(super) fn new(mut volume: Volume, record: Record) -> State {
+        // A kill may have come between the two steps of a power cut.
+        if record.phase == Phase::Off && !volume.is_flushed() {
+            volume.drop_cache();
+        }
+        let mut state = State {
+            volume,
+            record,
+            runtime: Runtime::default(),
+        };
+        state.revise();
+        state
+    }
+
+    #[inline]
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    #[inline]
+    pub fn config(&self) -> &Config {
+        &self.record.config
+    }
+
+    #[inline]
+    pub fn revision(&self) -> u64 {
+        self.runtime.revision
+    }
+
+    /// Whether requests can skip the pipeline's optional stages until the revision changes.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.runtime.plain
+    }
+
+    #[inline]
+    pub(in crate::engine) fn bounds(&self) -> Bounds {
+        Bounds {
+            size: self.config().size,
+            read_only: self.config().options.read_only,
+        }
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.volume.used_bytes()
+    }
+
+    /// Why the disk refuses all I/O, if it does.
+    pub fn outage(&self) -> Option<Failure> {
+        match self.record.phase {
+            _ if self.runtime.deleted => Some(Failure::Unavailable),
+            Phase::Creating | Phase::Loading => Some(Failure::BecomingReady),
+            Phase::Ready => None,
+            Phase::Off | Phase::Failed(_) => Some(Failure::Unavailable),
+        }
+    }
+
+    /// Refuses a disk whose volume does not hold its data.
+    pub fn require_data(&self) -> Result<()> {
+        let name = &self.config().name;
+        match &self.record.phase {
+            _ if self.runtime.deleted => Err(Error::deleted(name)),
+            Phase::Ready | Phase::Off => Ok(()),
+            Phase::Creating | Phase::Loading => {
+                refuse!(
+                    NotReady,
+                    "{name:?} is still being made; wait until 'tcmu-mem list' shows it ready"
+                )
+            }
+            Phase::Failed(reason) => refuse!(NotReady, "{name:?} is not ready: {reason}"),
+        }
+    }
+
+    pub fn raise(&mut self, attention: Attention) {
+        if !self.runtime.attentions.contains(&attention) {
+            self.runtime.attentions.push(attention);
+        }
+    }
+
+    pub fn has_attentions(&self) -> bool {
+        !self.runtime.attentions.is_empty()
+    }
+
+    pub fn take_attentions(&mut self) -> Vec<Attention> {
+        std::mem::take(&mut self.runtime.attentions)
+    }
+
+    pub(super) fn revise(&mut self) {
+        let Config { size, options, .. } = &self.record.config;
+        // The tree counts towards a limit, but a limit of the disk's whole size must never refuse a write.
+        self.volume
+            .set_limit(options.limit.filter(|limit| limit < size || *size == 0));
+        self.runtime.plain = self.outage().is_none()
+            && self.record.faults.is_empty()
+            && self.runtime.trace.is_none();
+        self.runtime.revision += 1;
+    }
+
+    pub(super) fn manifest(&self) -> Manifest {
+        Manifest::of(&self.record)
+    }
+
+    /// Changes the record and its manifest together, or neither.
+    pub fn edit<T>(&mut self, change: impl FnOnce(&mut Record) -> T) -> Result<T> {
+        let mut record = self.record.clone();
+        let outcome = change(&mut record);
+        let saved = self.volume.save(&Manifest::of(&record));
+        saved.map_err(|error| Error::from(error).during("cannot write the disk's manifest"))?;
+        self.record = record;
+        self.revise();
+        Ok(outcome)
+    }
+
+    /// For a change that a full tmpfs must not prevent. It then reaches the manifest with the next one.
+    pub fn edit_regardless(&mut self, change: impl FnOnce(&mut Record)) {
+        change(&mut self.record);
+        self.revise();
+        if let Err(error) = self.volume.save(&self.manifest()) {
+            log::warn!("{}: cannot write its manifest: {error}", self.config().name);
+        }
+    }
+}

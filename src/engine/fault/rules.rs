@@ -1,0 +1,215 @@
+//! A disk's rules and its armed power cut.
+//!
+//! The rules are in the manifest. What they have seen is in the volume's counters, so that counting
+//! survives a restart without a write to a file.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::api::limits::MAX_RULES;
+use crate::api::{Blocks, Cut, Effect, Result, Rule, RuleReport, error, require};
+
+/// The counter of writes and flushes since a power cut was armed. Each rule has two after it.
+pub(super) const ARMED_COUNTER: usize = 0;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Active {
+    pub id: u64,
+    /// Which of the counters are its own.
+    pub slot: usize,
+    pub rule: Rule,
+    /// The blocks that it still strikes, in order. Only those of a bad sector ever change.
+    pub blocks: Option<Vec<Blocks>>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Faults {
+    /// By rank, then by age.
+    rules: Vec<Active>,
+    last_id: u64,
+    pub armed: Option<Cut>,
+}
+
+impl Active {
+    /// Commands seen, and hits.
+    pub(super) fn counters<'a>(&self, counters: &'a [AtomicU64]) -> (&'a AtomicU64, &'a AtomicU64) {
+        (&counters[1 + 2 * self.slot], &counters[2 + 2 * self.slot])
+    }
+
+    /// NO SENSE, RECOVERED ERROR and COMPLETED all say that the command was done.
+    pub(super) fn only_reports(&self) -> bool {
+        matches!(self.rule.sense, Some([0x0 | 0x1 | 0xF, ..]))
+    }
+
+    /// The graver fault comes first, so that a slow disk still shows its bad sectors.
+    fn rank(&self) -> u8 {
+        match self.rule.kind {
+            Effect::Error if self.only_reports() => 3,
+            Effect::BadSector | Effect::Error | Effect::Busy | Effect::Offline => 0,
+            Effect::Hang => 1,
+            Effect::Corrupt | Effect::LostWrite => 2,
+            Effect::Delay => 4,
+        }
+    }
+
+    fn bad_blocks(&self) -> Option<&Vec<Blocks>> {
+        self.blocks
+            .as_ref()
+            .filter(|_| self.rule.kind == Effect::BadSector)
+    }
+}
+
+/// The indexes of the runs that have any of these blocks.
+pub(super) fn touching(runs: &[Blocks], blocks: Blocks) -> std::ops::Range<usize> {
+    runs.partition_point(|run| run.last < blocks.first)
+        ..runs.partition_point(|run| run.first <= blocks.last)
+}
+
+impl Faults {
+    /// From a manifest, for a disk of so many blocks.
+    pub fn restore(
+        rules: Vec<Active>,
+        last_id: u64,
+        armed: Option<Cut>,
+        blocks: u64,
+    ) -> Result<Faults> {
+        for (index, active) in rules.iter().enumerate() {
+            active.rule.validate()?;
+            let runs = active.blocks.as_deref().unwrap_or_default();
+            require!(
+                active.slot < MAX_RULES
+                    && active.id <= last_id
+                    && rules[..index]
+                        .iter()
+                        .all(|other| other.slot != active.slot && other.id != active.id)
+                    && active.blocks.is_some() == active.rule.lba.is_some()
+                    && runs
+                        .iter()
+                        .all(|run| run.first <= run.last && run.last < blocks)
+                    && runs.is_sorted_by(|run, next| run.last < next.first),
+                Invalid,
+                "rule {} makes no sense",
+                active.id
+            );
+        }
+        let mut faults = Faults {
+            rules,
+            last_id,
+            armed,
+        };
+        faults.sort();
+        Ok(faults)
+    }
+
+    fn sort(&mut self) {
+        self.rules.sort_by_key(|active| (active.rank(), active.id));
+    }
+
+    pub fn rules(&self) -> &[Active] {
+        &self.rules
+    }
+
+    pub fn last_id(&self) -> u64 {
+        self.last_id
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rules.is_empty() && self.armed.is_none()
+    }
+
+    /// Whether a rule may keep a request waiting.
+    pub fn can_hold(&self) -> bool {
+        self.rules.iter().any(|active| active.rule.can_hold())
+    }
+
+    pub fn has_rule(&self, id: u64) -> bool {
+        self.rules.iter().any(|active| active.id == id)
+    }
+
+    pub fn add(&mut self, rule: Rule, counters: &[AtomicU64]) -> Result<u64> {
+        let slot = (0..MAX_RULES).find(|&slot| self.rules.iter().all(|active| active.slot != slot));
+        let (slot, id) = slot.zip(self.last_id.checked_add(1)).ok_or_else(|| {
+            error!(
+                Limit,
+                "a disk has at most {MAX_RULES} rules; remove some with 'tcmu-mem fault clear'"
+            )
+        })?;
+        let active = Active {
+            id,
+            slot,
+            blocks: rule.lba.map(|blocks| vec![blocks]),
+            rule,
+        };
+        let (seen, hits) = active.counters(counters);
+        seen.store(0, Relaxed);
+        hits.store(0, Relaxed);
+        self.last_id = id;
+        self.rules.push(active);
+        self.sort();
+        Ok(id)
+    }
+
+    /// Removes one rule, or all of them and an armed power cut.
+    pub fn clear(&mut self, id: Option<u64>) {
+        self.rules
+            .retain(|active| id.is_some_and(|id| id != active.id));
+        self.armed = self.armed.filter(|_| id.is_some());
+    }
+
+    pub fn arm(&mut self, cut: Cut, counters: &[AtomicU64]) {
+        counters[ARMED_COUNTER].store(0, Relaxed);
+        self.armed = Some(cut);
+    }
+
+    pub fn has_bad_sector(&self, blocks: Blocks) -> bool {
+        self.rules
+            .iter()
+            .filter_map(Active::bad_blocks)
+            .any(|runs| !touching(runs, blocks).is_empty())
+    }
+
+    /// Takes rewritten blocks out of the bad sectors.
+    pub fn heal(&mut self, blocks: Blocks) {
+        let bad = self
+            .rules
+            .iter_mut()
+            .filter(|active| active.rule.kind == Effect::BadSector);
+        for runs in bad.filter_map(|active| active.blocks.as_mut()) {
+            let touched = touching(runs, blocks);
+            if touched.is_empty() {
+                continue;
+            }
+            let (low, high) = (runs[touched.start].first, runs[touched.end - 1].last);
+            let below = (low < blocks.first).then(|| Blocks {
+                first: low,
+                last: blocks.first - 1,
+            });
+            let above = (high > blocks.last).then(|| Blocks {
+                first: blocks.last + 1,
+                last: high,
+            });
+            runs.splice(touched, below.into_iter().chain(above));
+        }
+    }
+
+    pub fn report(&self, counters: &[AtomicU64]) -> Vec<RuleReport> {
+        let report = |active: &Active| {
+            let (rule, (seen, hits)) = (&active.rule, active.counters(counters));
+            RuleReport {
+                id: active.id,
+                rule: rule.to_string(),
+                kind: rule.kind,
+                on: rule.strikes(),
+                lba: rule.lba,
+                seen: seen.load(Relaxed),
+                hits: hits.load(Relaxed),
+                bad_blocks: active
+                    .bad_blocks()
+                    .map(|runs| runs.iter().map(|run| run.last - run.first + 1).sum()),
+            }
+        };
+        let mut reports: Vec<_> = self.rules.iter().map(report).collect();
+        reports.sort_by_key(|report| report.id);
+        reports
+    }
+}

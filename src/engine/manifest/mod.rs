@@ -1,0 +1,157 @@
+//! Between a disk's record and its manifest.
+
+mod format;
+#[cfg(test)]
+mod format_1;
+#[cfg(test)]
+mod tests;
+
+pub use format::Disk as Manifest;
+
+use super::config::Config;
+use super::fault::{Active, Faults};
+use super::record::{Phase, Record};
+use super::store::Description;
+use crate::api::limits::MAX_SIZE;
+use crate::api::{Blocks, Cut, NbdAddress, Options, Result, Rule, check_block_size, require};
+use crate::host::Process;
+
+/// How the reason ends where the first release has stored a failure that would have passed.
+const PASSING_FAILURE: &str = "; restart the daemon";
+
+/// Builds a struct from another with the same fields: those before `;` as they are, and those after it
+/// by converting what is in their `Option`.
+macro_rules! convert {
+    ($from:expr => $($to:ident)::+ { $($same:ident),*; $($optional:ident),* $(; $($field:ident: $value:expr),*)? }) => {
+        $($to)::+ {
+            $($same: $from.$same.clone(),)*
+            $($optional: $from.$optional.map(Into::into),)*
+            $($($field: $value,)*)?
+        }
+    };
+}
+
+impl From<Blocks> for format::Blocks {
+    fn from(Blocks { first, last }: Blocks) -> Self {
+        format::Blocks { first, last }
+    }
+}
+
+impl From<format::Blocks> for Blocks {
+    fn from(format::Blocks { first, last }: format::Blocks) -> Self {
+        Blocks { first, last }
+    }
+}
+
+fn runs<From: Copy + Into<To>, To>(runs: &Option<Vec<From>>) -> Option<Vec<To>> {
+    runs.as_ref()
+        .map(|runs| runs.iter().map(|&run| run.into()).collect())
+}
+
+impl Manifest {
+    pub fn of(record: &Record) -> Manifest {
+        let (config, faults) = (&record.config, &record.faults);
+        let rules = faults.rules().iter().map(|active| format::ActiveRule {
+            id: active.id,
+            slot: active.slot,
+            rule: convert!(active.rule => format::Rule { after, count, chance, seed, sense, delay; on, lba; kind: active.rule.kind.into() }),
+            blocks: runs(&active.blocks),
+        });
+        let listeners = record.nbd_listeners.iter().map(|address| match address {
+            NbdAddress::Unix(path) => format::Listener::Unix(path.clone()),
+            NbdAddress::Tcp(address) => format::Listener::Tcp(*address),
+        });
+        Manifest {
+            name: config.name.clone(),
+            size: config.size,
+            block_size: config.block_size,
+            options: convert!(config.options => format::Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from; cache, origin }),
+            own_serial: config.own_serial.clone(),
+            timeout_seconds: config.timeout_seconds,
+            phase: match &record.phase {
+                Phase::Creating => format::Phase::Making,
+                Phase::Loading => format::Phase::Loading,
+                Phase::Ready => format::Phase::Ready,
+                Phase::Off => format::Phase::Off,
+                Phase::Failed(reason) => format::Phase::Unusable(reason.clone()),
+            },
+            has_backstore: record.has_backstore,
+            owner: record
+                .owner
+                .map(|Process { pid, started }| format::Owner { pid, started }),
+            scsi_settings: record.scsi_settings,
+            faults: format::Faults {
+                rules: rules.collect(),
+                last_id: faults.last_id(),
+                armed: faults.armed.map(
+                    |cut| convert!(cut => format::Cut { seed, after;; keep: cut.keep.into() }),
+                ),
+            },
+            nbd_listeners: listeners.collect(),
+        }
+    }
+
+    /// Refuses values that no release writes.
+    pub fn record(&self) -> Result<Record> {
+        let config = Config {
+            name: self.name.clone(),
+            size: self.size,
+            block_size: check_block_size(self.block_size.into())?,
+            options: convert!(self.options => Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from; cache, origin }),
+            own_serial: self.own_serial.clone(),
+            timeout_seconds: self.timeout_seconds,
+        };
+        config.options.validate(config.block_size)?;
+        require!(
+            self.size <= MAX_SIZE && self.size.is_multiple_of(self.block_size.into()),
+            Invalid,
+            "no disk has a size of {}",
+            self.size
+        );
+        let rules = self.faults.rules.iter().map(|active| Active {
+            id: active.id,
+            slot: active.slot,
+            rule: convert!(active.rule => Rule { after, count, chance, seed, sense, delay; on, lba; kind: active.rule.kind.into() }),
+            blocks: runs(&active.blocks),
+        });
+        let armed = self
+            .faults
+            .armed
+            .map(|cut| convert!(cut => Cut { seed, after;; keep: cut.keep.into() }));
+        let listeners = self.nbd_listeners.iter().map(|listener| match listener {
+            format::Listener::Unix(path) => NbdAddress::Unix(path.clone()),
+            format::Listener::Tcp(address) => NbdAddress::Tcp(*address),
+        });
+        Ok(Record {
+            phase: match self.phase.clone() {
+                format::Phase::Making => Phase::Creating,
+                format::Phase::Loading => Phase::Loading,
+                format::Phase::Ready => Phase::Ready,
+                format::Phase::Off => Phase::Off,
+                format::Phase::Unusable(reason) if reason.ends_with(PASSING_FAILURE) => {
+                    Phase::Ready
+                }
+                format::Phase::Unusable(reason) => Phase::Failed(reason),
+            },
+            has_backstore: self.has_backstore,
+            owner: self
+                .owner
+                .map(|format::Owner { pid, started }| Process { pid, started }),
+            scsi_settings: self.scsi_settings,
+            faults: Faults::restore(
+                rules.collect(),
+                self.faults.last_id,
+                armed,
+                self.size / u64::from(self.block_size),
+            )?,
+            nbd_listeners: listeners.collect(),
+            config,
+        })
+    }
+}
+
+impl Description for Manifest {
+    fn check(&self) -> Result<(), String> {
+        self.record().map(drop).map_err(|error| error.message)
+    }
+}

@@ -1,0 +1,113 @@
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::api::{Cache, Cut, Keep, NbdAddress, Options};
+use crate::engine::record::{Phase, Record};
+use crate::engine::storage::Storage;
+use crate::engine::testing::TestDisk;
+use crate::host::Process;
+
+fn with_rules() -> TestDisk {
+    let options = Options {
+        cache: Some(Cache::Volatile),
+        serial: Some("S".into()),
+        ..Options::default()
+    };
+    let test = TestDisk::with(1 << 20, options);
+    test.add_rule("bad-sector --lba 5-9");
+    test.add_rule("delay --delay 1ms --chance 0.5 --seed 3 --on write");
+    test
+}
+
+fn reopen(test: &TestDisk) -> Record {
+    Storage::new(test.folder.path(), 1 << 30).recover().unwrap()[0].record()
+}
+
+/// The phase in which a disk comes back after an edit of its manifest.
+fn phase_after(edit: impl FnOnce(&mut Value)) -> Phase {
+    let test = with_rules();
+    let path = test
+        .folder
+        .path()
+        .join(format!("{0}/{0}.json", test.disk.id));
+    let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    assert_eq!(
+        (&manifest["format"], manifest.get("requires")),
+        (&json!(1), None)
+    );
+    edit(&mut manifest);
+    fs::write(&path, manifest.to_string()).unwrap();
+    reopen(&test).phase
+}
+
+#[test]
+fn a_record_comes_back_as_it_was() {
+    let test = with_rules();
+    test.disk
+        .power_cut(Cut {
+            keep: Keep::Random,
+            seed: 1,
+            after: Some(9),
+        })
+        .unwrap();
+    let edited = test.disk.edit(|record| {
+        (record.has_backstore, record.scsi_settings) = (true, 3);
+        record.owner = Some(Process { pid: 1, started: 2 });
+        record.nbd_listeners = vec![
+            NbdAddress::Unix("/a".into()),
+            NbdAddress::parse("1").unwrap(),
+        ];
+    });
+    edited.unwrap();
+    assert_eq!(reopen(&test), test.disk.record());
+}
+
+#[test]
+fn what_is_unknown_or_impossible_is_refused_by_name() {
+    type Edit = fn(&mut Value);
+    let edits: [(Edit, &str); 9] = [
+        (
+            |all| (all["format"], all["requires"]) = (json!(2), json!(["wings"])),
+            "feature \"wings\"",
+        ),
+        (|all| all["format"] = json!(3), "format version 3"),
+        (|all| all["colour"] = json!(1), "colour"),
+        (|all| all["disk"]["options"]["colour"] = json!(1), "colour"),
+        (
+            |all| all["disk"]["faults"]["rules"][0]["rule"]["kind"] = json!("melt"),
+            "melt",
+        ),
+        (|all| all["disk"]["block_size"] = json!(0), "a block is"),
+        (|all| all["disk"]["size"] = json!(u64::MAX), "size"),
+        (
+            |all| all["disk"]["faults"]["rules"][0]["slot"] = json!(999),
+            "rule 1",
+        ),
+        (
+            |all| all["disk"]["faults"]["rules"][0]["blocks"][0]["last"] = json!(u64::MAX),
+            "rule 1",
+        ),
+    ];
+    for (edit, expected) in edits {
+        let phase = phase_after(edit);
+        assert!(
+            matches!(&phase, Phase::Failed(reason) if reason.contains(expected)),
+            "{expected}: {phase:?}"
+        );
+    }
+}
+
+#[test]
+fn a_passing_failure_that_the_first_release_has_stored_is_over() {
+    let unusable =
+        |reason: &str| phase_after(|all| all["disk"]["phase"] = json!({ "unusable": reason }));
+    assert_eq!(
+        unusable("its thread panicked; restart the daemon"),
+        Phase::Ready
+    );
+    assert_eq!(
+        unusable("its image is gone"),
+        Phase::Failed("its image is gone".into())
+    );
+}

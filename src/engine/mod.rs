@@ -1,0 +1,26 @@
+//! A disk: the request pipeline, its faults and its store. It knows no kernel interface and no socket.
+
+mod config;
+mod disk;
+mod fault;
+mod manifest;
+mod pipeline;
+mod record;
+mod request;
+mod stats;
+mod storage;
+mod store;
+#[cfg(any(test, fuzzing))]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod trace;
+
+pub use config::Config;
+pub use disk::{Disk, Session, State, Watcher};
+pub use pipeline::{Data, Medium, Pipeline, Responder};
+pub use record::{Phase, Record};
+pub use request::{Failure, Operation, Outcome, Request};
+pub use storage::{Storage, new_id};
+pub use store::{PAGE_SIZE, Pieces, Window};
+pub use trace::Trace;

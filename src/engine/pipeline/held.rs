@@ -1,0 +1,180 @@
+//! Requests that a rule keeps waiting while others pass them.
+
+use std::time::{Duration, Instant};
+
+use crate::api::longest_hold;
+use crate::engine::disk::State;
+use crate::engine::fault::Hold;
+use crate::engine::request::{Failure, Operation, Request};
+
+/// As a SCSI initiator would pause after BUSY.
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
+/// How long a request that was answered with BUSY has to come back.
+const RETURN_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fate {
+    Run,
+    /// The rules judge it again.
+    Retry,
+    Fail(Failure),
+}
+
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub since: Instant,
+    /// None while it waits to be tried again.
+    rule: Option<u64>,
+    ends: Option<Instant>,
+    deadline: Instant,
+    generation: u64,
+}
+
+impl Wait {
+    /// The client's clock started at `sent`, and gives up after `timeout`.
+    pub fn new(state: &State, (sent, timeout): (Instant, Duration)) -> Wait {
+        Wait {
+            since: Instant::now(),
+            rule: None,
+            ends: None,
+            deadline: sent + longest_hold(timeout),
+            generation: state.runtime.generation,
+        }
+    }
+
+    pub fn for_rule(self, hold: Hold) -> Wait {
+        Wait {
+            rule: Some(hold.rule),
+            ends: hold.delay.map(|delay| Instant::now() + delay),
+            ..self
+        }
+    }
+
+    pub fn for_retry(self) -> Wait {
+        Wait {
+            rule: None,
+            ends: Some(Instant::now() + RETRY_PAUSE),
+            ..self
+        }
+    }
+
+    fn fate(&self, state: &State, now: Instant) -> Option<Fate> {
+        let is_over = self.ends.is_some_and(|ends| now >= ends);
+        match self.rule {
+            _ if self.generation != state.runtime.generation => Some(Fate::Fail(Failure::Stale)),
+            _ if now >= self.deadline => Some(Fate::Fail(Failure::TimedOut)),
+            Some(rule) => (is_over || !state.record().faults.has_rule(rule)).then_some(Fate::Run),
+            None => is_over.then_some(Fate::Retry),
+        }
+    }
+}
+
+pub struct Waiting<T> {
+    pub ticket: T,
+    pub request: Request,
+    pub wait: Wait,
+}
+
+impl<T> Waiting<T> {
+    fn written_bytes(&self) -> u64 {
+        if self.request.operation == Operation::Write {
+            self.request.len()
+        } else {
+            0
+        }
+    }
+}
+
+pub struct Held<T> {
+    /// The oldest first.
+    waiting: Vec<Waiting<T>>,
+    written_bytes: u64,
+    /// Those that went back to their client, each with the time until which it is expected.
+    returned: Vec<(Request, Wait, Instant)>,
+}
+
+impl<T> Default for Held<T> {
+    fn default() -> Self {
+        Held {
+            waiting: Vec::new(),
+            written_bytes: 0,
+            returned: Vec::new(),
+        }
+    }
+}
+
+impl<T> Held<T> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.waiting.len()
+    }
+
+    #[inline]
+    pub fn written_bytes(&self) -> u64 {
+        self.written_bytes
+    }
+
+    pub fn push(&mut self, waiting: Waiting<T>) {
+        self.written_bytes += waiting.written_bytes();
+        self.waiting.push(waiting);
+    }
+
+    #[inline]
+    pub fn time_to_next(&self) -> Option<Duration> {
+        let next = |Waiting { wait, .. }: &Waiting<T>| {
+            wait.ends
+                .map_or(wait.deadline, |ends| ends.min(wait.deadline))
+        };
+        let next = self.waiting.iter().map(next).min()?;
+        Some(next.saturating_duration_since(Instant::now()))
+    }
+
+    fn first_due(&self, state: &State) -> Option<(usize, Fate)> {
+        let now = Instant::now();
+        let mut fates = self
+            .waiting
+            .iter()
+            .map(|waiting| waiting.wait.fate(state, now))
+            .enumerate();
+        fates.find_map(|(index, fate)| Some((index, fate?)))
+    }
+
+    pub fn any_due(&self, state: &State) -> bool {
+        self.first_due(state).is_some()
+    }
+
+    /// Takes the oldest request whose wait is over.
+    pub fn take_due(&mut self, state: &State) -> Option<(Waiting<T>, Fate)> {
+        let (index, fate) = self.first_due(state)?;
+        let waiting = self.waiting.remove(index);
+        self.written_bytes -= waiting.written_bytes();
+        Some((waiting, fate))
+    }
+
+    pub fn take_if(&mut self, chosen: impl Fn(&T) -> bool) -> Vec<Waiting<T>> {
+        let taken: Vec<_> = self
+            .waiting
+            .extract_if(.., |waiting| chosen(&waiting.ticket))
+            .collect();
+        self.written_bytes -= taken.iter().map(Waiting::written_bytes).sum::<u64>();
+        taken
+    }
+
+    pub fn expect_return(&mut self, request: Request, wait: Wait) {
+        self.returned
+            .push((request, wait, Instant::now() + RETURN_TIMEOUT));
+    }
+
+    /// The wait that this request had before it was returned, if it was.
+    #[inline]
+    pub fn take_returned(&mut self, request: &Request, state: &State) -> Option<Wait> {
+        self.returned.retain(|(_, wait, until)| {
+            wait.generation == state.runtime.generation && Instant::now() < *until
+        });
+        let index = self
+            .returned
+            .iter()
+            .position(|(returned, ..)| returned == request)?;
+        Some(self.returned.remove(index).1)
+    }
+}

@@ -1,0 +1,77 @@
+//! What a request runs against, and how the plain block requests of ublk and NBD run.
+
+use scsi::{Store, StoreError};
+
+use crate::engine::disk::Session;
+use crate::engine::request::{Failure, Operation, Request};
+use crate::engine::store::Window;
+
+/// A store that can also have the kernel do the copy.
+pub trait Medium: Store {
+    fn read_into(&mut self, offset: u64, window: Window) -> Result<(), StoreError>;
+
+    fn write_from(&mut self, offset: u64, window: Window) -> Result<(), StoreError>;
+}
+
+impl Medium for Session<'_> {
+    #[inline]
+    fn read_into(&mut self, offset: u64, mut window: Window) -> Result<(), StoreError> {
+        let copied = self.state().volume.read_into(offset, &mut window);
+        copied.then_some(()).ok_or(StoreError::Failed)
+    }
+
+    #[inline]
+    fn write_from(&mut self, offset: u64, mut window: Window) -> Result<(), StoreError> {
+        let mut copied = self.state().volume.overwrite_from(offset, &mut window);
+        if copied.is_none() {
+            let volume = self.volume_to_change()?;
+            volume.reserve(offset, window.len as u64)?;
+            copied = volume.overwrite_from(offset, &mut window);
+        }
+        (copied == Some(true))
+            .then_some(())
+            .ok_or(StoreError::Failed)
+    }
+}
+
+/// Where a block request's data is. It has the request's length.
+pub enum Data<'a> {
+    /// Zeros then take no memory.
+    None,
+    /// Zeros that do take memory.
+    Zeros,
+    Into(&'a mut [u8]),
+    From(&'a [u8]),
+    Window(Window<'a>),
+}
+
+impl Request {
+    /// Runs a read, write, zero, discard or flush of one range.
+    #[inline]
+    pub fn apply(&self, medium: &mut impl Medium, data: Data) -> Result<(), Failure> {
+        let (offset, len) = (self.range.start, self.len());
+        match (self.operation, data) {
+            (Operation::Flush, _) => return Ok(medium.flush()?),
+            (Operation::Read, Data::Into(buffer)) => medium.read(offset, buffer)?,
+            (Operation::Read, Data::Window(window)) => medium.read_into(offset, window)?,
+            (Operation::Write, Data::From(data)) => medium.write(offset, data)?,
+            (Operation::Write, Data::Window(window)) => medium.write_from(offset, window)?,
+            (Operation::Zero { .. }, Data::Zeros) => write_zeros(medium, offset, len)?,
+            (Operation::Zero { .. } | Operation::Discard, _) => medium.discard(offset, len)?,
+            _ => return Err(Failure::Transfer),
+        }
+        if self.fua {
+            medium.persist(offset, len)?;
+        }
+        Ok(())
+    }
+}
+
+fn write_zeros(store: &mut impl Store, offset: u64, len: u64) -> Result<(), StoreError> {
+    const ZEROS: &[u8] = &[0; 4096];
+    store.reserve(offset, len)?;
+    let end = offset + len;
+    (offset..end)
+        .step_by(ZEROS.len())
+        .try_for_each(|at| store.write(at, &ZEROS[..(end - at).min(ZEROS.len() as u64) as usize]))
+}

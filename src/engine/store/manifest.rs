@@ -1,0 +1,197 @@
+//! The file that makes a disk exist. It is replaced by rename, so it is always whole.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::pool::unknown_format;
+use super::snapshot::Snapshot;
+use super::tree::ROOT_LEVEL;
+use super::volume::{Root, Volume};
+use super::{FORMAT, HOLE, MAX_SIZE, Page, step};
+
+const EXTENSION: &str = "json";
+/// Format 1 with `requires`. The first release reads format 1 alone, and overlooks unknown fields there.
+const FORMAT_WITH_FEATURES: u32 = 2;
+
+/// Whatever describes a disk beside its volume.
+pub trait Description: Serialize + DeserializeOwned {
+    /// The features that this release knows.
+    const FEATURES: &[&str] = &[];
+
+    /// Those that a release must know to serve this disk.
+    fn requires(&self) -> Vec<&'static str> {
+        Vec::new()
+    }
+
+    /// Says what is wrong with one that has been read.
+    fn check(&self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+impl Description for () {}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest<Disk> {
+    format: u32,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    requires: Vec<String>,
+    pub anchor: Page,
+    pub snapshots: Vec<Snapshot>,
+    pub disk: Disk,
+}
+
+pub fn path(folder: &Path, id: &str) -> PathBuf {
+    folder.join(format!("{id}.{EXTENSION}"))
+}
+
+/// The ids of the disks in a pool's folder.
+pub fn ids(folder: &Path) -> io::Result<Vec<String>> {
+    let mut ids = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path
+            .extension()
+            .is_some_and(|extension| extension == EXTENSION)
+        {
+            ids.extend(
+                path.file_stem()
+                    .map(|stem| stem.to_string_lossy().into_owned()),
+            );
+        }
+    }
+    ids.sort();
+    Ok(ids)
+}
+
+pub fn read<Disk: Description>(path: &Path) -> io::Result<Manifest<Disk>> {
+    let damaged = |error: String| io::Error::other(format!("a manifest is damaged ({error})"));
+    let value: Value =
+        serde_json::from_slice(&fs::read(path)?).map_err(|error| damaged(error.to_string()))?;
+    let is_known = |version: &u64| {
+        [FORMAT, FORMAT_WITH_FEATURES]
+            .map(u64::from)
+            .contains(version)
+    };
+    if let Some(version) = value["format"]
+        .as_u64()
+        .filter(|version| !is_known(version))
+    {
+        return Err(unknown_format(version));
+    }
+    let mut required = value["requires"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str);
+    if let Some(feature) = required.find(|feature| !Disk::FEATURES.contains(feature)) {
+        return Err(io::Error::other(format!(
+            "it requires the feature {feature:?}, which this release does not have"
+        )));
+    }
+    let manifest: Manifest<Disk> =
+        serde_json::from_value(value).map_err(|error| damaged(error.to_string()))?;
+    if let Some(snapshot) = manifest
+        .snapshots
+        .iter()
+        .find(|snapshot| snapshot.size > MAX_SIZE)
+    {
+        return Err(damaged(format!(
+            "no snapshot has a size of {}",
+            snapshot.size
+        )));
+    }
+    manifest.disk.check().map_err(damaged).map(|()| manifest)
+}
+
+/// Removes a manifest, and its pool if no other disk is in it.
+pub fn remove(path: &Path) -> io::Result<()> {
+    let gone = |result: io::Result<()>| {
+        result.or_else(|error| {
+            if error.kind() == io::ErrorKind::NotFound {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
+    };
+    gone(fs::remove_file(path))?;
+    step();
+    let folder = path.parent().expect("a manifest is in a folder");
+    gone(ids(folder).and_then(|ids| {
+        if ids.is_empty() {
+            fs::remove_dir_all(folder)
+        } else {
+            Ok(())
+        }
+    }))
+}
+
+impl Volume {
+    pub fn is_on_file(&self) -> bool {
+        self.manifest.is_some()
+    }
+
+    /// Records the volume, with whatever else describes its disk.
+    pub fn save(&self, disk: &impl Description) -> io::Result<()> {
+        let Some(path) = &self.manifest else {
+            return Ok(());
+        };
+        let requires: Vec<_> = disk.requires().into_iter().map(str::to_owned).collect();
+        let manifest = Manifest {
+            format: if requires.is_empty() {
+                FORMAT
+            } else {
+                FORMAT_WITH_FEATURES
+            },
+            requires,
+            anchor: self.anchor,
+            snapshots: self.snapshots.clone(),
+            disk,
+        };
+        let draft = path.with_extension("new");
+        fs::write(&draft, serde_json::to_vec(&manifest)?)?;
+        step();
+        fs::rename(&draft, path)?;
+        step();
+        Ok(())
+    }
+
+    /// Frees the volume and its snapshots. What is left reads as zeros and must not be served.
+    pub fn erase(&mut self) -> io::Result<()> {
+        if let Some(path) = &self.manifest {
+            remove(path)?;
+        }
+        self.manifest = None;
+        let snapshots = std::mem::take(&mut self.snapshots);
+        let mut editor = self.editor();
+        for root in [Root::Live, Root::Flushed] {
+            editor.replace(self.slot(root), HOLE, ROOT_LEVEL);
+        }
+        snapshots
+            .iter()
+            .for_each(|snapshot| editor.allocator.release(snapshot.root, ROOT_LEVEL));
+        editor.allocator.trim();
+        drop(editor);
+        self.pages = 0;
+        Ok(())
+    }
+}
+
+impl Drop for Volume {
+    /// A volume on file keeps its pages. An erased one has only its anchor left to give back.
+    fn drop(&mut self) {
+        if self.manifest.is_none() {
+            let mut allocator = self.pool.allocator();
+            allocator.release(self.anchor, 0);
+            allocator.trim();
+        }
+    }
+}

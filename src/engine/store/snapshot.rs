@@ -1,0 +1,187 @@
+//! Snapshots and clones: more roots in the same pool.
+
+use std::io;
+use std::sync::Arc;
+
+use scsi::{Extent, StoreError};
+use serde::{Deserialize, Serialize};
+
+use super::manifest::Description;
+use super::pool::Pool;
+use super::tree::{ROOT_LEVEL, Tree};
+use super::volume::{Root, Volume};
+use super::{PAGE_SIZE, Page, manifest, step};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Snapshot {
+    pub tag: String,
+    /// The disk's size when it was taken.
+    pub size: u64,
+    pub(super) root: Page,
+    #[serde(skip)]
+    pub(super) pages: u64,
+}
+
+impl Snapshot {
+    /// The memory that it refers to, its tree included.
+    pub fn used_bytes(&self) -> u64 {
+        self.pages * PAGE_SIZE
+    }
+}
+
+/// One instant of a disk, readable without the disk's lock for as long as this is held.
+pub struct Frozen {
+    pool: Arc<Pool>,
+    root: Page,
+    pages: u64,
+    pub size: u64,
+}
+
+impl Frozen {
+    fn tree(&self) -> Tree<'_> {
+        Tree {
+            map: &self.pool.map,
+            root: self.root,
+        }
+    }
+
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) {
+        self.tree().read(offset, buffer);
+    }
+
+    pub fn extent(&self, offset: u64, max_len: u64) -> Extent {
+        self.tree().extent(offset, max_len)
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.pages * PAGE_SIZE
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let mut allocator = self.pool.allocator();
+        allocator.release(self.root, ROOT_LEVEL);
+        allocator.trim();
+    }
+}
+
+impl Volume {
+    fn frozen(&self, root: Page, pages: u64, size: u64) -> Frozen {
+        self.pool.allocator().retain(root);
+        Frozen {
+            pool: self.pool.clone(),
+            root,
+            pages,
+            size,
+        }
+    }
+
+    /// This instant. It takes `&mut self` because no overwrite may be under way.
+    pub fn freeze(&mut self, size: u64) -> Frozen {
+        self.frozen(self.tree(Root::Live).root, self.pages, size)
+    }
+
+    pub(super) fn snapshot(&self, tag: &str) -> Option<&Snapshot> {
+        self.snapshots.iter().find(|snapshot| snapshot.tag == tag)
+    }
+
+    pub fn open_snapshot(&self, tag: &str) -> Option<Frozen> {
+        let snapshot = self.snapshot(tag)?;
+        Some(self.frozen(snapshot.root, snapshot.pages, snapshot.size))
+    }
+
+    pub fn snapshots(&self) -> &[Snapshot] {
+        &self.snapshots
+    }
+
+    pub fn add_snapshot(
+        &mut self,
+        tag: &str,
+        size: u64,
+        disk: &impl Description,
+    ) -> io::Result<()> {
+        let root = self.tree(Root::Live).root;
+        self.snapshots.push(Snapshot {
+            tag: tag.to_owned(),
+            size,
+            root,
+            pages: self.pages,
+        });
+        self.save(disk)
+            .inspect_err(|_| drop(self.snapshots.pop()))?;
+        self.pool.allocator().retain(root);
+        Ok(())
+    }
+
+    /// Returns the snapshot's last hold on its pages, for the caller to drop where that stalls nobody.
+    pub fn remove_snapshot(
+        &mut self,
+        tag: &str,
+        disk: &impl Description,
+    ) -> io::Result<Option<Frozen>> {
+        let Some(index) = self
+            .snapshots
+            .iter()
+            .position(|snapshot| snapshot.tag == tag)
+        else {
+            return Ok(None);
+        };
+        let snapshot = self.snapshots.remove(index);
+        self.save(disk)
+            .inspect_err(|_| self.snapshots.insert(index, snapshot.clone()))?;
+        Ok(Some(Frozen {
+            pool: self.pool.clone(),
+            root: snapshot.root,
+            pages: snapshot.pages,
+            size: snapshot.size,
+        }))
+    }
+
+    /// Makes the disk read as `instant`, which is of the same pool.
+    pub fn roll_to(&mut self, instant: &Frozen) {
+        let mut editor = self.editor();
+        editor.share(self.slot(Root::Live), self.root_of(instant), ROOT_LEVEL);
+        editor.allocator.trim();
+        drop(editor);
+        self.pages = instant.pages;
+    }
+
+    /// As `roll_to` and then `flush`, but a kill leaves both done or neither.
+    pub fn roll_to_durably(&mut self, instant: &Frozen) {
+        const { assert!(Root::Live as usize == 0 && Root::Flushed as usize == 1) };
+        let root = self.root_of(instant);
+        let replaced = [Root::Live, Root::Flushed].map(|slot| self.tree(slot).root);
+        let mut allocator = self.pool.allocator();
+        allocator.retain(root);
+        allocator.retain(root);
+        self.pool.map.store_pair(self.anchor, root);
+        step();
+        self.pages = instant.pages;
+        for old in replaced {
+            allocator.release(old, ROOT_LEVEL);
+        }
+        allocator.trim();
+    }
+
+    fn root_of(&self, instant: &Frozen) -> Page {
+        assert!(
+            Arc::ptr_eq(&self.pool, &instant.pool),
+            "an instant of another pool"
+        );
+        instant.root
+    }
+
+    /// A new volume in this one's pool that reads as `instant`. It exists on file once it is saved.
+    pub fn clone_from(&self, instant: &Frozen, id: &str) -> Result<Volume, StoreError> {
+        let folder = self
+            .manifest
+            .as_deref()
+            .and_then(|path| path.parent())
+            .ok_or(StoreError::Failed)?;
+        let mut clone = Volume::empty(self.pool.clone(), id, Some(manifest::path(folder, id)))?;
+        clone.roll_to(instant);
+        Ok(clone)
+    }
+}

@@ -1,0 +1,24 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use scsi::{Store, StoreError};
+
+use super::testing::TestDisk;
+
+#[test]
+fn a_panic_in_a_transaction_leaves_the_disk_as_it_was_to_other_queues() {
+    let disk = &TestDisk::new(1 << 20).disk;
+    disk.enter().write(0, &[1]).unwrap();
+    let panicked = catch_unwind(AssertUnwindSafe(|| {
+        disk.enter().atomically(|store| -> Result<(), StoreError> {
+            store.write(0, &[2])?;
+            panic!("in a queue")
+        })
+    }));
+    assert!(panicked.is_err());
+    let (mut session, mut bytes) = (disk.enter(), [9; 2]);
+    session
+        .write(1, &[3])
+        .and_then(|()| session.read(0, &mut bytes))
+        .unwrap();
+    assert_eq!(bytes, [1, 3]);
+}

@@ -1,0 +1,200 @@
+//! A LUN of any fabric that leads to a backstore, whoever made it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use uio::CORE;
+
+use super::{TARGET, iscsi, loopback, remove};
+use crate::host::{BlockDevice, Helper, Task, entries, file_name, read_attribute, write_attribute};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Export {
+    pub backstore: PathBuf,
+    /// `FABRIC/TARGET/tpgt_N`
+    pub(super) group: PathBuf,
+    pub(super) lun: u64,
+}
+
+fn named(folder: &Path, prefix: &'static str) -> impl Iterator<Item = PathBuf> + use<> {
+    entries(folder)
+        .into_iter()
+        .filter(move |path| file_name(path).starts_with(prefix))
+}
+
+fn links_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let all = fs::read_dir(folder).into_iter().flatten().flatten();
+    all.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()))
+        .map(|entry| entry.path())
+}
+
+fn targets() -> impl Iterator<Item = PathBuf> {
+    entries(TARGET)
+        .into_iter()
+        .filter(|fabric| fabric != Path::new(CORE))
+        .flat_map(entries)
+}
+
+impl Export {
+    pub fn all() -> Vec<Export> {
+        let mut found = Vec::new();
+        for group in targets().flat_map(|target| named(&target, "tpgt_")) {
+            for lun in entries(group.join("lun")) {
+                let export = || {
+                    // The link is relative, and ends in the HBA and the backstore.
+                    let original = fs::read_link(links_in(&lun).next()?).ok()?;
+                    let backstore = Path::new(CORE)
+                        .join(original.parent()?.file_name()?)
+                        .join(original.file_name()?);
+                    Some(Export {
+                        backstore,
+                        group: group.clone(),
+                        lun: file_name(&lun).strip_prefix("lun_")?.parse().ok()?,
+                    })
+                };
+                found.extend(export());
+            }
+        }
+        found
+    }
+
+    pub(super) fn lun_folder(&self) -> PathBuf {
+        self.group.join(format!("lun/lun_{}", self.lun))
+    }
+
+    fn target(&self) -> &Path {
+        self.group.parent().expect("a group is in a target")
+    }
+
+    /// `loop`, `iscsi`, or LIO's name for another fabric.
+    pub fn transport(&self) -> String {
+        match self.target().parent().map(file_name).unwrap_or_default() {
+            fabric if fabric == loopback::FABRIC => "loop".to_owned(),
+            fabric => fabric,
+        }
+    }
+
+    /// The folder of the SCSI device that tcm_loop has made of it.
+    pub fn scsi_device(&self) -> Option<PathBuf> {
+        let address = read_attribute(self.group.join("address"))?;
+        Some(format!("/sys/class/scsi_device/{address}:{}/device", self.lun).into())
+    }
+
+    pub fn device(&self) -> Option<BlockDevice> {
+        Some(BlockDevice(file_name(
+            entries(self.scsi_device()?.join("block")).first()?,
+        )))
+    }
+
+    /// Its devices on this machine: tcm_loop's, or those of open-iscsi's sessions with it.
+    pub fn local_devices(&self) -> Vec<BlockDevice> {
+        let target = Some(file_name(self.target()));
+        let sessions = entries("/sys/class/iscsi_session")
+            .into_iter()
+            .filter(|session| read_attribute(session.join("targetname")) == target);
+        let units = sessions
+            .flat_map(|session| named(&session.join("device"), "target"))
+            .flat_map(entries);
+        let disks = units
+            .filter(|unit| file_name(unit).ends_with(&format!(":{}", self.lun)))
+            .flat_map(|unit| entries(unit.join("block")));
+        disks
+            .map(|disk| BlockDevice(file_name(&disk)))
+            .chain(self.device())
+            .collect()
+    }
+
+    /// What users reach it by: a device, a URL, or failing those the target's name.
+    pub fn address(&self) -> String {
+        let target = file_name(self.target());
+        let url = || {
+            Some(format!(
+                "iscsi://{}/{target}/{}",
+                file_name(entries(self.group.join("np")).first()?),
+                self.lun
+            ))
+        };
+        self.device()
+            .map(|device| device.path())
+            .or_else(url)
+            .unwrap_or(target)
+    }
+
+    /// An iSCSI initiator that is logged in.
+    pub fn initiator(&self) -> Option<String> {
+        let dynamic = read_attribute(self.group.join("dynamic_sessions"))
+            .and_then(|names| Some(names.lines().next()?.trim_matches('\0').to_owned()));
+        let logged_in = |acl: &PathBuf| {
+            read_attribute(acl.join("info")).is_some_and(|info| info.contains("InitiatorName:"))
+        };
+        dynamic.filter(|name| !name.is_empty()).or_else(|| {
+            entries(self.group.join("acls"))
+                .into_iter()
+                .find(logged_in)
+                .map(|acl| file_name(&acl))
+        })
+    }
+
+    /// Makes the local device fail its I/O at once, as if its cable were pulled.
+    pub fn take_offline(&self) {
+        let _ = self
+            .scsi_device()
+            .map(|device| write_attribute(device.join("state"), "offline"));
+    }
+
+    /// Removes the LUN, and the target if it is one of ours that has no other.
+    pub fn remove(&self) -> Result<()> {
+        let folder = self.lun_folder();
+        for mapped in entries(self.group.join("acls"))
+            .iter()
+            .flat_map(|acl| named(acl, "lun_"))
+        {
+            if let Some(link) = links_in(&mapped)
+                .find(|link| fs::canonicalize(link).is_ok_and(|original| original == folder))
+            {
+                remove(&link).and_then(|()| remove(&mapped))?;
+            }
+        }
+        links_in(&folder).try_for_each(|link| Task::Unlink(link).run())?;
+        remove(&folder)?;
+        remove_if_ours_and_empty(self.target())
+    }
+}
+
+fn remove_if_ours_and_empty(target: &Path) -> Result<()> {
+    let name = file_name(target);
+    let groups: Vec<_> = named(target, "tpgt_").collect();
+    let luns = || groups.iter().flat_map(|group| entries(group.join("lun")));
+    if !(name.starts_with(loopback::WWN_PREFIX) || name.starts_with(iscsi::IQN_PREFIX))
+        || luns().any(|lun| links_in(&lun).next().is_some())
+    {
+        return Ok(());
+    }
+    for group in &groups {
+        // Ends the sessions of an iSCSI target. tcm_loop has no such file.
+        let _ = write_attribute(group.join("enable"), "0");
+        let acls = entries(group.join("acls"));
+        let mapped = acls
+            .iter()
+            .flat_map(|acl| named(acl, "lun_"))
+            .flat_map(|mapped| links_in(&mapped).chain([mapped]));
+        let parts = mapped
+            .chain(acls.clone())
+            .chain(entries(group.join("np")))
+            .chain(entries(group.join("lun")));
+        parts
+            .chain([group.clone()])
+            .try_for_each(|part| remove(&part))?;
+    }
+    remove(target)
+}
+
+/// Removes the targets of ours that a kill, or targetcli's deletion of a backstore, has left without a LUN.
+pub fn remove_empty_targets() {
+    for target in targets() {
+        if let Err(error) = remove_if_ours_and_empty(&target) {
+            log::warn!("{error:#}");
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Serving a disk over NBD: to this machine's kernel, or to whoever connects to a socket.
+
+mod connection;
+mod device;
+mod handshake;
+mod listener;
+mod netlink;
+mod task;
+#[cfg(any(test, fuzzing))]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod transmission;
+mod wire;
+
+pub use device::{Device, abandoned};
+pub use listener::Listener;
+pub use task::Resize;

@@ -1,0 +1,52 @@
+//! What a backstore's attributes add to a disk's configuration. An administrator can change them at any time
+//! before the export, so they are read when they are needed.
+
+use std::time::Duration;
+
+use scsi::Identity;
+use uio::Backstore;
+
+use crate::engine::Config;
+
+const VENDOR: &str = "TCMU-MEM";
+const PRODUCT: &str = "RAM disk";
+const REVISION: &str = "0001";
+/// What `cmd_time_out=0`, no timeout at all, counts as.
+const ENDLESS: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// The options come first, then what was set under `wwn/`, then our own defaults.
+pub fn identity(config: &Config, backstore: Option<&Backstore>) -> Identity {
+    let attribute = |file: &str, lio_default: &str| {
+        let text = backstore?.read(file).ok()?.trim().to_owned();
+        (!text.is_empty() && text != lio_default).then_some(text)
+    };
+    let serial = || backstore?.serial().ok().filter(|serial| !serial.is_empty());
+    let options = &config.options;
+    Identity {
+        vendor: options
+            .vendor
+            .clone()
+            .or_else(|| attribute("wwn/vendor_id", "LIO-ORG"))
+            .unwrap_or_else(|| VENDOR.into()),
+        product: options
+            .product
+            .clone()
+            .or_else(|| attribute("wwn/product_id", ""))
+            .unwrap_or_else(|| PRODUCT.into()),
+        revision: attribute("wwn/revision", "").unwrap_or_else(|| REVISION.into()),
+        serial: options
+            .serial
+            .clone()
+            .or_else(serial)
+            .unwrap_or_else(|| config.own_serial.clone()),
+    }
+}
+
+#[cold]
+pub fn timeout_of(backstore: &Backstore) -> Duration {
+    backstore
+        .read_number("attrib/cmd_time_out")
+        .ok()
+        .filter(|&seconds| seconds > 0)
+        .map_or(ENDLESS, Duration::from_secs)
+}

@@ -1,0 +1,14 @@
+//! Serving a disk through a TCMU backstore: one thread for its one ring.
+
+mod identity;
+mod queue;
+mod target;
+#[cfg(test)]
+mod tests;
+mod translate;
+mod worker;
+
+pub use identity::{identity, timeout_of};
+#[cfg(test)]
+pub use queue::Queue;
+pub use worker::{Pace, Worker};

@@ -1,0 +1,169 @@
+//! Adding, starting, recovering and removing ublk devices.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::abi::{self, DeviceInfo, Parameters};
+use super::uring::ControlRing;
+use crate::api::require;
+use crate::engine::{Config, PAGE_SIZE};
+use crate::host::load_module;
+
+const FEATURES: u64 = abi::F_USER_RECOVERY
+    | abi::F_USER_RECOVERY_REISSUE
+    | abi::F_CMD_IOCTL_ENCODE
+    | abi::F_USER_COPY;
+const DEPTH: u16 = 128;
+const MAX_TRANSFER: u32 = 1 << 20;
+const MAX_DISCARD: u32 = 1 << 31;
+const ANY_NUMBER: u32 = u32::MAX;
+/// How long the kernel gets to notice that a device's server has died.
+const QUIESCE_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Control(ControlRing);
+
+fn parameters(config: &Config) -> Parameters {
+    let options = &config.options;
+    let attributes = [
+        (options.read_only, abi::ATTR_READ_ONLY),
+        (options.rotational, abi::ATTR_ROTATIONAL),
+        (options.is_volatile(), abi::ATTR_VOLATILE_CACHE_WITH_FUA),
+    ];
+    let physical_shift = config.physical_block_size().ilog2() as u8;
+    Parameters {
+        len: size_of::<Parameters>() as u32,
+        types: abi::PARAM_TYPES_BASIC_AND_DISCARD,
+        attributes: attributes
+            .iter()
+            .filter(|(on, _)| *on)
+            .map(|(_, bits)| bits)
+            .sum(),
+        logical_shift: config.block_size.ilog2() as u8,
+        physical_shift,
+        optimal_shift: MAX_TRANSFER.ilog2() as u8,
+        minimum_shift: physical_shift,
+        max_sectors: MAX_TRANSFER >> abi::SECTOR_SHIFT,
+        sectors: config.size >> abi::SECTOR_SHIFT,
+        discard_granularity: PAGE_SIZE as u32,
+        max_discard_sectors: MAX_DISCARD >> abi::SECTOR_SHIFT,
+        max_zeroes_sectors: MAX_DISCARD >> abi::SECTOR_SHIFT,
+        max_discard_segments: 1,
+        ..Parameters::default()
+    }
+}
+
+impl Control {
+    pub fn open() -> Result<Control> {
+        load_module("ublk_drv", "ublk")?;
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .open(abi::CONTROL_DEVICE)
+            .with_context(|| format!("cannot open {}", abi::CONTROL_DEVICE))?;
+        Ok(Control(ControlRing::new(file).context(
+            "ublk needs io_uring, which is off here; see the sysctl kernel.io_uring_disabled",
+        )?))
+    }
+
+    /// A device with a queue for each CPU, not yet started.
+    pub fn add(&mut self, config: &Config, mark: u64) -> Result<DeviceInfo> {
+        let mut features = 0;
+        let asked = self.0.call(abi::GET_FEATURES, ANY_NUMBER, 0, &mut features);
+        require!(
+            asked.is_ok() && features & FEATURES == FEATURES,
+            Unsupported,
+            "this kernel's ublk is too old; boot 6.5 or later, or use --via loop"
+        );
+        let queues =
+            std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(256) as u16);
+        let mut info = DeviceInfo {
+            queues,
+            depth: DEPTH,
+            max_transfer: MAX_TRANSFER,
+            number: ANY_NUMBER,
+            flags: FEATURES,
+            mark,
+            ..DeviceInfo::default()
+        };
+        self.0
+            .call(abi::ADD_DEV, ANY_NUMBER, 0, &mut info)
+            .context("cannot add a ublk device; see the parameter ublks_max of ublk_drv")?;
+        let described = self
+            .0
+            .call(abi::SET_PARAMS, info.number, 0, &mut parameters(config));
+        described
+            .inspect_err(|_| drop(self.delete(info.number)))
+            .context("ublk refuses the disk's geometry")
+            .map(|()| info)
+    }
+
+    pub fn info(&mut self, number: u32) -> Result<DeviceInfo> {
+        let mut info = DeviceInfo::default();
+        self.0
+            .call(abi::GET_DEV_INFO, number, 0, &mut info)
+            .with_context(|| format!("cannot ask about ublk device {number}"))
+            .map(|()| info)
+    }
+
+    /// Makes the block device, once every queue is waiting for requests.
+    pub fn start(&mut self, number: u32, server_pid: u32) -> Result<()> {
+        self.0
+            .call(abi::START_DEV, number, server_pid.into(), &mut ())
+            .context("cannot start the ublk device")
+    }
+
+    /// Removes the block device, which ends the queues.
+    pub fn stop(&mut self, number: u32) -> Result<()> {
+        self.0
+            .call(abi::STOP_DEV, number, 0, &mut ())
+            .context("cannot stop the ublk device")
+    }
+
+    pub fn delete(&mut self, number: u32) -> Result<()> {
+        if self.0.call(abi::DEL_DEV_ASYNC, number, 0, &mut ()).is_ok() {
+            return Ok(());
+        }
+        // Before 6.10 the only deletion waits until the last user has closed the device.
+        let mut waiting = Control::open()?;
+        std::thread::Builder::new()
+            .spawn(move || waiting.0.call(abi::DEL_DEV, number, 0, &mut ()))?;
+        Ok(())
+    }
+
+    /// Makes a device whose server has died ready for new queues.
+    pub fn begin_recovery(&mut self, number: u32) -> Result<()> {
+        let deadline = Instant::now() + QUIESCE_TIMEOUT;
+        loop {
+            if self.info(number)?.state == abi::STATE_QUIESCED {
+                match self
+                    .0
+                    .call(abi::START_USER_RECOVERY, number, 0, &mut ())
+                    .map_err(|error| (error.raw_os_error(), error))
+                {
+                    // EINVAL: a daemon that was killed in its turn has begun it already.
+                    Ok(()) | Err((Some(libc::EINVAL), _)) => return Ok(()),
+                    Err((Some(libc::EBUSY), _)) => {}
+                    Err((_, error)) => return Err(error).context("cannot recover the ublk device"),
+                }
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "the kernel does not let go of the ublk device's last server"
+            );
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    pub fn end_recovery(&mut self, number: u32) -> Result<()> {
+        self.0
+            .call(
+                abi::END_USER_RECOVERY,
+                number,
+                std::process::id().into(),
+                &mut (),
+            )
+            .context("cannot resume the ublk device")
+    }
+}

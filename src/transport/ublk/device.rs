@@ -1,0 +1,200 @@
+//! A ublk device, from its creation or recovery to its removal.
+//!
+//! The kernel keeps the device, and its requests, while no daemon runs. A mark on the device says which
+//! disk it is a path to.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+
+use anyhow::{Context, Result};
+
+use super::abi::{self, DeviceInfo};
+use super::control::Control;
+use super::task::Task;
+use super::worker::Worker;
+use crate::api::refuse;
+use crate::engine::Disk;
+use crate::host::{BlockDevice, Helper, entries, file_name};
+use crate::transport::alarm::Alarm;
+use crate::transport::path::{self, Path};
+use crate::transport::thread::{Queues, spawn_queue};
+
+/// The top of a mark tells our devices from other servers'. The rest is from the disk's id.
+const MARK_SIGNATURE: u64 = 0x7C3E << 48;
+const MARK_ID_DIGITS: usize = 12;
+const SETTINGS: [(&str, &str); 3] = [
+    // When a killed daemon held every tag of a queue, the kernel notices only at a request's timeout.
+    // For a live daemon a timeout has no effect.
+    ("io_timeout", "1000"),
+    // Looking for requests to merge costs more than serving them apart.
+    ("nomerges", "2"),
+    // This transport is chosen for speed, and `stats` counts the same.
+    ("iostats", "0"),
+];
+
+fn mark_of(disk: &Disk) -> u64 {
+    MARK_SIGNATURE
+        | disk
+            .id
+            .get(..MARK_ID_DIGITS)
+            .and_then(|digits| u64::from_str_radix(digits, 16).ok())
+            .unwrap_or(0)
+}
+
+pub struct Device {
+    number: u32,
+    mark: u64,
+    queues: Queues,
+}
+
+/// A device that an earlier daemon has left.
+pub struct Abandoned(DeviceInfo);
+
+pub fn abandoned() -> Vec<Abandoned> {
+    let numbers: Vec<u32> = entries("/sys/class/ublk-char")
+        .iter()
+        .filter_map(|path| file_name(path).strip_prefix("ublkc")?.parse().ok())
+        .collect();
+    let Some(mut control) = numbers.first().and_then(|_| Control::open().ok()) else {
+        return Vec::new();
+    };
+    let devices = numbers
+        .into_iter()
+        .filter_map(|number| control.info(number).ok());
+    devices
+        .filter(|info| info.mark >> 48 == MARK_SIGNATURE >> 48)
+        .map(Abandoned)
+        .collect()
+}
+
+impl path::Abandoned for Abandoned {
+    fn leads_to(&self, disk: &Disk) -> bool {
+        self.0.mark == mark_of(disk) && self.0.state != abi::STATE_DEAD
+    }
+
+    fn resume(&self, disk: &Arc<Disk>) -> Result<Arc<dyn Path>> {
+        let mut control = Control::open()?;
+        control.begin_recovery(self.0.number)?;
+        let device = Device::serve(disk, &self.0)?;
+        control.end_recovery(device.number)?;
+        Ok(Arc::new(device))
+    }
+
+    fn remove(&self) -> Result<()> {
+        Device {
+            number: self.0.number,
+            mark: self.0.mark,
+            queues: Queues::default(),
+        }
+        .remove()
+    }
+}
+
+impl Device {
+    pub fn create(disk: &Arc<Disk>) -> Result<Device> {
+        let mut control = Control::open()?;
+        let info = control.add(&disk.config(), mark_of(disk))?;
+        let device =
+            Device::serve(disk, &info).inspect_err(|_| drop(control.delete(info.number)))?;
+        let started = Task::Start {
+            number: info.number,
+            pid: std::process::id(),
+        }
+        .run();
+        let tuned = started.and_then(|()| device.block_device().tune(&SETTINGS));
+        tuned
+            .inspect_err(|_| drop(device.remove()))
+            .map(|()| device)
+    }
+
+    fn block_device(&self) -> BlockDevice {
+        BlockDevice(format!("ublkb{}", self.number))
+    }
+
+    /// No queue speaks to the kernel unless all can: it would wait for ever for the missing one.
+    fn serve(disk: &Arc<Disk>, info: &DeviceInfo) -> Result<Device> {
+        let path = format!("/dev/ublkc{}", info.number);
+        let file = Arc::new(
+            File::options()
+                .read(true)
+                .write(true)
+                .open(&path)
+                .with_context(|| format!("cannot open {path}"))?,
+        );
+        let (queues, mut starters) = (Queues::default(), Vec::new());
+        for number in 0..info.queues {
+            let ((report, prepared), (starter, start)) = (channel(), channel());
+            let alarm = Alarm::for_changes_of(disk)?;
+            let (disk, file, depth, own_alarm) =
+                (disk.clone(), file.clone(), info.depth, alarm.clone());
+            let thread =
+                spawn_queue(
+                    &format!("ublk{}/{number}", info.number),
+                    move || match Worker::new(&file, number, depth, &own_alarm) {
+                        Ok(worker) => {
+                            if report.send(Ok(())).is_ok()
+                                && start.recv().is_ok()
+                                && let Err(error) = worker.serve(&disk)
+                            {
+                                log::error!("{}: a ublk queue has failed: {error}", disk.name());
+                            }
+                        }
+                        Err(error) => drop(report.send(Err(error))),
+                    },
+                )?;
+            prepared.recv()?.context("cannot set up a ublk queue")?;
+            queues.add(alarm, thread);
+            starters.push(starter);
+        }
+        starters.iter().try_for_each(|starter| starter.send(()))?;
+        Ok(Device {
+            number: info.number,
+            mark: info.mark,
+            queues,
+        })
+    }
+}
+
+impl Path for Device {
+    fn transport(&self) -> &'static str {
+        "ublk"
+    }
+
+    fn address(&self) -> String {
+        self.block_device().path()
+    }
+
+    fn device(&self) -> Option<BlockDevice> {
+        Some(self.block_device())
+    }
+
+    fn is_gone(&self) -> bool {
+        self.queues.have_ended()
+    }
+
+    fn check_can_grow(&self) -> Result<()> {
+        refuse!(
+            Unsupported,
+            "{} cannot grow while it is attached; detach it, resize the disk, and attach it again",
+            self.address()
+        )
+    }
+
+    fn remove(&self) -> Result<()> {
+        // Someone else may have removed it, and its number may be another device's by now.
+        if !Control::open()?
+            .info(self.number)
+            .is_ok_and(|info| info.mark == self.mark)
+        {
+            return Ok(());
+        }
+        self.queues.stop();
+        Task::Stop {
+            number: self.number,
+        }
+        .run()?;
+        self.queues.join();
+        Control::open()?.delete(self.number)
+    }
+}

@@ -1,0 +1,14 @@
+//! Serving a disk as `/dev/ublkbN`: a thread and an io_uring for each queue.
+
+mod abi;
+mod control;
+mod device;
+#[cfg(test)]
+pub mod mock;
+mod queue;
+mod task;
+mod uring;
+mod worker;
+
+pub use device::{Device, abandoned};
+pub use task::Task;

@@ -1,0 +1,189 @@
+//! ublk's commands through io_uring. This is the transport's only `unsafe`.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use byteorder::{ByteOrder, NativeEndian};
+use io_uring::types::{Fd, Fixed, SubmitArgs, Timespec};
+use io_uring::{IoUring, cqueue, opcode, squeue};
+use memmap2::{MmapOptions, MmapRaw};
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::abi::{self, Descriptor, DeviceInfo, Parameters};
+
+/// Structures for which any bytes that the kernel writes are a valid value.
+pub trait Plain {}
+impl Plain for () {}
+impl Plain for u64 {}
+impl Plain for DeviceInfo {}
+impl Plain for Parameters {}
+
+pub struct ControlRing {
+    file: File,
+    ring: IoUring<squeue::Entry128, cqueue::Entry>,
+}
+
+impl ControlRing {
+    pub fn new(file: File) -> io::Result<ControlRing> {
+        Ok(ControlRing {
+            file,
+            ring: IoUring::builder().build(2)?,
+        })
+    }
+
+    /// Runs a command about device `number`, and waits for it.
+    pub fn call<T: Plain>(
+        &mut self,
+        operation: u32,
+        number: u32,
+        argument: u64,
+        buffer: &mut T,
+    ) -> io::Result<()> {
+        let mut command = [0; 80];
+        NativeEndian::write_u32(&mut command, number);
+        NativeEndian::write_u16_into(&[u16::MAX, size_of::<T>() as u16], &mut command[4..8]);
+        let address = if size_of::<T>() == 0 {
+            0
+        } else {
+            std::ptr::from_mut(buffer).expose_provenance() as u64
+        };
+        NativeEndian::write_u64_into(&[address, argument], &mut command[8..24]);
+        let entry = opcode::UringCmd80::new(Fd(self.file.as_raw_fd()), operation)
+            .cmd(command)
+            .build();
+        // SAFETY: the kernel touches only `buffer`, within its size, and this function does not return
+        // between the submission and the completion.
+        unsafe { self.ring.submission().push(&entry) }.map_err(io::Error::other)?;
+        loop {
+            if let Err(error) = self.ring.submit_and_wait(1)
+                && !self.ring.submission().is_empty()
+                && error.kind() != io::ErrorKind::Interrupted
+            {
+                // The entry was not taken, and must never be.
+                self.ring = IoUring::builder()
+                    .build(2)
+                    .expect("a ring in place of one that has failed");
+                return Err(error);
+            }
+            if let Some(completion) = self.ring.completion().next() {
+                return if completion.result() < 0 {
+                    Err(io::Error::from_raw_os_error(-completion.result()))
+                } else {
+                    Ok(())
+                };
+            }
+        }
+    }
+}
+
+/// One queue's ring, and the descriptors in which the kernel describes its requests.
+pub struct QueueRing {
+    ring: IoUring,
+    descriptors: MmapRaw,
+    queue: u16,
+}
+
+/// In place of a tag in a completion.
+pub const WOKEN: u64 = u64::MAX;
+
+impl QueueRing {
+    /// Only the calling thread may use it. `waker` is watched for as long as the ring exists.
+    pub fn new(device: &File, queue: u16, depth: u16, waker: BorrowedFd) -> io::Result<QueueRing> {
+        // Requests then reach us only when we ask, which gathers them into batches.
+        let ring = IoUring::builder()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .build(2 * u32::from(depth))?;
+        ring.submitter()
+            .register_files(&[device.as_raw_fd(), waker.as_raw_fd()])?;
+        let len = usize::from(depth) * size_of::<Descriptor>();
+        let page_size = sysconf(SysconfVar::PAGE_SIZE)?.ok_or(io::ErrorKind::Unsupported)?;
+        let descriptors = MmapOptions::new()
+            .offset(abi::descriptors_offset(queue, page_size as u64))
+            .len(len)
+            .map_raw_read_only(device)?;
+        let mut ring = QueueRing {
+            ring,
+            descriptors,
+            queue,
+        };
+        ring.watch_waker();
+        Ok(ring)
+    }
+
+    #[inline]
+    fn push(&mut self, entry: &squeue::Entry) {
+        // SAFETY: no entry of this ring carries an address.
+        unsafe { self.ring.submission().push(entry) }
+            .expect("room for an entry for each tag and the waker");
+    }
+
+    /// Has the next wake-up reported, once.
+    pub fn watch_waker(&mut self) {
+        self.push(
+            &opcode::PollAdd::new(Fixed(1), libc::POLLIN as u32)
+                .build()
+                .user_data(WOKEN),
+        );
+    }
+
+    /// Queues a command about a tag.
+    #[inline]
+    pub fn send(&mut self, operation: u32, tag: u16, result: i32) {
+        let mut command = [0; 16];
+        NativeEndian::write_u16_into(&[self.queue, tag], &mut command[..4]);
+        NativeEndian::write_i32(&mut command[4..], result);
+        self.push(
+            &opcode::UringCmd16::new(Fixed(0), operation)
+                .cmd(command)
+                .build()
+                .user_data(tag.into()),
+        );
+    }
+
+    /// Sends what is queued, waits for completions, and calls `each` with the tag and the result of each.
+    #[inline]
+    pub fn exchange(
+        &mut self,
+        timeout: Option<Duration>,
+        mut each: impl FnMut(u64, i32),
+    ) -> io::Result<()> {
+        let waited = match timeout.map(Timespec::from) {
+            None => self.ring.submit_and_wait(1),
+            Some(timeout) => self
+                .ring
+                .submitter()
+                .submit_with_args(1, &SubmitArgs::new().timespec(&timeout)),
+        };
+        for completion in self.ring.completion() {
+            each(completion.user_data(), completion.result());
+        }
+        match waited {
+            Err(error)
+                if !matches!(
+                    error.raw_os_error(),
+                    Some(libc::EINTR | libc::ETIME | libc::EAGAIN | libc::EBUSY)
+                ) =>
+            {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn read_descriptor(&self, tag: u16) -> Descriptor {
+        assert!(usize::from(tag) < self.descriptors.len() / size_of::<Descriptor>());
+        // SAFETY: in bounds and aligned, and the kernel leaves a descriptor alone while its request is ours.
+        unsafe {
+            self.descriptors
+                .as_ptr()
+                .cast::<Descriptor>()
+                .add(tag.into())
+                .read_volatile()
+        }
+    }
+}
