@@ -90,15 +90,15 @@ def longest_read(device: Path, enough: threading.Event) -> float:
 
 
 def restart(rig: Rig, plan: Plan) -> Iterator[Cost]:
-    for way in "loop", "nbd", "ublk":
-        yield from restart_via(rig, plan, way)
+    for via in "loop", "nbd", "ublk":
+        yield from restart_via(rig, plan, via)
 
 
-def restart_via(rig: Rig, plan: Plan, way: str) -> Iterator[Cost]:
+def restart_via(rig: Rig, plan: Plan, via: str) -> Iterator[Cost]:
     rig.use_daemon(Daemon())
     pauses = []
     with ExitStack() as undo, ThreadPoolExecutor() as threads:
-        device = rig.private_node(rig.create(undo, 128 * MIB, "--via", way).device)
+        device = rig.private_node(rig.create(undo, 128 * MIB, "--via", via).device)
         fio.fill([device])
         for _ in range(plan.rounds or 5):
             enough = threading.Event()
@@ -112,11 +112,11 @@ def restart_via(rig: Rig, plan: Plan, way: str) -> Iterator[Cost]:
             finally:
                 enough.set()
             pauses.append(pause.result())
-    yield cost(plan, f"longest read across kill -9 and restart, --via {way}", time_unit(plan), pauses)
+    yield cost(plan, f"longest read across kill -9 and restart, --via {via}", time_unit(plan), pauses)
 
 
 def targetcli(rig: Rig, *commands: str) -> None:
-    """One targetcli for all the commands, which is the fastest way to use it."""
+    """One targetcli for all the commands, which is the fastest via to use it."""
     script = "\n".join(("set global auto_save_on_exit=false color_mode=false", *commands, ""))
     private = os.environ | {"HOME": str(rig.scratch), "TARGETCLI_HOME": str(rig.scratch / "targetcli")}
     done = subprocess.run("targetcli", input=script, text=True, capture_output=True, env=private, timeout=300)

@@ -28,7 +28,7 @@ unclaimed() { # KERNEL BOOT
 
 # Fails when the guest never got as far as looking for tests.
 run_guest() { # LANE KERNEL BOOT
-  local console=$run/console-$1 options=() program events word rest ready=0 patience=$boot_seconds
+  local console=$run/console-$1 options=() program events word rest ready=0 limit=$boot_seconds
   local file='' name='' seconds verdict duration began
   for program in "$run"/bin/*; do options+=(--bin "$program"); done
   [[ $3 != systemd ]] || options+=(--systemd)
@@ -36,12 +36,12 @@ run_guest() { # LANE KERNEL BOOT
   exec {events}< <(exec "$project/tests/vm" "${options[@]}" --kernel "$2" --dir "$run" --timeout 0 \
     --console "$console" -- env LONG="$long" /project/tests/harness/guest-runner "$2" "$3" 2>&1)
   vm=$!
-  while read -r -t "$patience" -u "$events" word rest; do
+  while read -r -t "$limit" -u "$events" word rest; do
     case $word in
       @ready) ready=1 ;;
       @begin)
         read -r file name seconds <<<"$rest"
-        patience=$((seconds + clean_up_seconds)) began=$SECONDS
+        limit=$((seconds + clean_up_seconds)) began=$SECONDS
         ;;
       @end)
         read -r verdict duration <<<"$rest"

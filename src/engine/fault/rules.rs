@@ -36,9 +36,9 @@ impl Active {
         (&counters[1 + 2 * self.slot], &counters[2 + 2 * self.slot])
     }
 
-    /// NO SENSE, RECOVERED ERROR and COMPLETED all say that the command was done.
+    /// NO SENSE and RECOVERED ERROR say that the command was done.
     pub(super) fn only_reports(&self) -> bool {
-        matches!(self.rule.sense, Some([0x0 | 0x1 | 0xF, ..]))
+        matches!(self.rule.sense, Some([0x0 | 0x1, ..]))
     }
 
     /// The graver fault comes first, so that a slow disk still shows its bad sectors.
