@@ -205,3 +205,18 @@ test_a_kill_never_tears_an_atomic_command() {
 }
 
 fail_commands_of() { echo 2 >"$(backstore_path d)/action/reset_ring" && process_is_gone "$1"; } # PID
+
+# marks: one-cpu
+test_rollback_is_refused_under_an_active_logical_volume() {
+  local disk
+  disk=$(tcmu-mem create d --size 16M)
+  tcmu-mem snapshot d empty
+  vgcreate --quiet group "$disk"
+  lvcreate --quiet --size 4M --zero n --wipesignatures n --name volume group
+  assert_refused 'is part of' tcmu-mem rollback d empty
+  assert_eq "$status" 1
+  udevadm settle
+  dmsetup remove --retry group-volume
+  tcmu-mem rollback d empty
+  assert_eq "$(disk_sum "$disk" 1)" "$(zeros_sum 1)"
+}

@@ -79,3 +79,17 @@ test_iscsi_admits_only_whom_it_is_told_to() {
   assert_nothing_left
   assert_eq "$(ss -Hltn)" ''
 }
+
+# marks: one-cpu
+test_a_failed_iscsi_attach_leaves_no_backstore() {
+  local url
+  head -c 1M /dev/urandom >data
+  # The disk's own listener has the portal's port.
+  url=$(tcmu-mem create d --from data --via nbd --listen 3260)
+  assert_fails tcmu-mem attach d --via iscsi
+  assert_fails backstore_path d
+  nbdcopy "$url" copy
+  cmp copy data
+  tcmu-mem delete --force d
+  assert_nothing_left
+}

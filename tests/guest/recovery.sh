@@ -138,3 +138,22 @@ test_a_new_disk_of_an_old_name_starts_empty() {
   assert_eq "$(disk_sum "$(tcmu-mem attach again)" 8)" "$(zeros_sum 8)"
   assert_le "$(shmem_kib)" $((before + 1024)) 'KiB of shared memory'
 }
+
+# marks: one-cpu
+test_a_backstore_that_could_not_be_served_is_ready_after_a_restart() {
+  local disk sum ring
+  start_daemon
+  disk=$(unwatched "$(tcmu-mem create d --size 1M --fault 'error --lba 2047 --on write --after 9')")
+  sum=$(scribble "$disk" 1)
+  kill_daemon
+  # A ring has one opener at a time.
+  exec {ring}<>/dev/uio0
+  (exec {ring}>&- && start_daemon)
+  is_in_state d not-ready
+  tcmu-mem fault clear d
+  kill_daemon
+  exec {ring}>&-
+  start_daemon
+  assert_eq "$(disk_field d state)" ready
+  assert_eq "$(disk_sum "$disk" 1)" "$sum"
+}
