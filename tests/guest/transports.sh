@@ -5,7 +5,7 @@ read_block() { dd if="$1" bs=4k skip="$2" count=1 iflag=direct status=none; }   
 write_block() { dd of="$1" bs=4k seek="$2" count=1 oflag="direct${3:+,$3}" status=none; } # DEVICE INDEX [FLAG]
 
 # Verifying fio, mkfs and a discard through one device, with the others as witnesses.
-exercise_way() { # NAME DEVICE OTHER...
+exercise_path() { # NAME DEVICE OTHER...
   local other sum
   fio_verify "$2" 4M --bsrange=4k-1m >/dev/null
   sum=$(disk_sum "$2" 4)
@@ -22,16 +22,16 @@ exercise_way() { # NAME DEVICE OTHER...
 }
 
 # marks: 6.12
-test_three_ways_show_the_same_bytes() {
+test_three_transports_show_the_same_bytes() {
   local scsi ublk nbd
   scsi=$(tcmu-mem create d --size 16M)
   ublk=$(tcmu-mem attach d --via ublk)
   nbd=$(tcmu-mem attach d --via nbd --sockets 4)
   assert_matches "$scsi $ublk $nbd" '^/dev/sd[a-z]+ /dev/ublkb[0-9]+ /dev/nbd[0-9]+$'
   assert_eq "$(find "/sys/block/${ublk#/dev/}/mq" "/sys/block/${nbd#/dev/}/mq" -mindepth 1 -maxdepth 1 | wc -l)" $((2 * $(nproc))) queues
-  exercise_way d "$scsi" "$ublk" "$nbd"
-  exercise_way d "$ublk" "$scsi" "$nbd"
-  exercise_way d "$nbd" "$scsi" "$ublk"
+  exercise_path d "$scsi" "$ublk" "$nbd"
+  exercise_path d "$ublk" "$scsi" "$nbd"
+  exercise_path d "$nbd" "$scsi" "$ublk"
 
   assert_refused 'detach it' tcmu-mem resize d 32M
   tcmu-mem detach d "$ublk"
@@ -50,7 +50,7 @@ test_three_ways_show_the_same_bytes() {
 # marks: 6.1
 test_a_kernel_without_ublk_says_so_and_has_nbd() {
   assert_refused 'this kernel has no ublk' tcmu-mem create d --size 16M --via ublk
-  exercise_way d "$(tcmu-mem create d --size 16M --via nbd)"
+  exercise_path d "$(tcmu-mem create d --size 16M --via nbd)"
 }
 
 # marks: 6.12 timeout=200
@@ -84,7 +84,7 @@ test_kills_under_load_are_only_a_pause() {
 every_disk_is_busy() { tcmu-mem stats --json | jq -e 'all(.commands > 100)' >/dev/null; }
 
 # marks: one-cpu 6.12
-test_faults_and_power_cuts_reach_every_way() {
+test_faults_and_power_cuts_reach_every_transport() {
   local ublk nbd device held
   head -c 4096 /dev/urandom >block
   ublk=$(tcmu-mem create d --size 16M --via ublk --cache volatile --limit 1M)
@@ -174,7 +174,7 @@ test_nbd_clients_agree_with_the_disk() {
 }
 
 # marks: one-cpu 6.12
-test_a_disk_outlives_its_backstore_while_another_way_holds_it() {
+test_a_disk_outlives_its_backstore_while_another_path_holds_it() {
   local ublk
   head -c 4096 /dev/urandom >block
   start_daemon
