@@ -26,6 +26,7 @@ fn help(name: &OsStr, task: &OsStr) -> Result<()> {
         Some(host::Task::NAME) => host::Task::main(task),
         Some(ublk::Task::NAME) => ublk::Task::main(task),
         Some(nbd::Resize::NAME) => nbd::Resize::main(task),
+        Some(daemon::ReadImage::NAME) => daemon::ReadImage::main(task),
         _ => bail!("there is no helper named {name:?}"),
     }
 }

@@ -19,8 +19,9 @@ use zbus::{Address, MatchRule, interface};
 use super::adoption;
 use super::context::Daemon;
 use super::events::spawn;
-use super::loading::open_image;
+use super::loading::ReadImage;
 use crate::api::{CFGSTRING_HELP, Options, SUBTYPE};
+use crate::host::Helper;
 
 const SERVICE: WellKnownName = WellKnownName::from_static_str_unchecked("org.kernel.TCMUService1");
 const SERVICE_PATH: &str = "/org/kernel/TCMUService1";
@@ -56,8 +57,13 @@ impl Handler {
 
 impl Handler {
     fn check(&self, cfgstring: &str) -> Result<()> {
-        if let Some(image) = Options::from_cfgstring(cfgstring)?.from {
-            open_image(&image).context("bad value for \"from\"")?;
+        if let Some(path) = Options::from_cfgstring(cfgstring)?.from {
+            ReadImage {
+                path,
+                only_check: true,
+            }
+            .run()
+            .context("bad value for \"from\"")?;
         }
         self.0.registry.check_room()?;
         adoption::follow_tcmu(&self.0)?;

@@ -6,9 +6,9 @@ use anyhow::Result;
 
 use super::context::Daemon;
 use super::entry::Entry;
-use super::{adoption, faults, owners, paths, removal};
-use crate::api::{Connection, DiskSpec, Frame, Source, human_size, require};
-use crate::engine::{Config, Disk, Phase, Record, new_id};
+use super::{adoption, faults, loading, owners, paths, removal};
+use crate::api::{Connection, DiskSpec, Source, human_size, require};
+use crate::engine::{Config, Phase, Record, new_id};
 use crate::host::{Process, lio};
 
 /// Until it is complete it goes with the client, so that no failure leaves half a disk.
@@ -49,16 +49,6 @@ fn begin(daemon: &Daemon, spec: &DiskSpec, client: Process) -> Result<Arc<Entry>
         .inspect_err(|_| drop(daemon.storage.erase(&disk)))?)
 }
 
-fn receive_image(connection: &mut Connection, disk: &Disk) -> Result<u64> {
-    connection.reply(Ok(()))?;
-    loop {
-        match connection.receive_frame()? {
-            Frame::Bytes(offset, bytes) => disk.load(offset, bytes)?,
-            Frame::End(len) => return Ok(len),
-        }
-    }
-}
-
 fn complete(
     daemon: &Daemon,
     connection: &mut Connection,
@@ -67,12 +57,12 @@ fn complete(
     client: Process,
 ) -> Result<()> {
     let disk = &entry.disk;
-    let image_len = if matches!(spec.source, Source::Image(_)) {
-        receive_image(connection, disk)?
+    if matches!(spec.source, Source::Image(_)) {
+        connection.reply(Ok(()))?;
+        loading::receive_image(connection, disk)?;
     } else {
-        0
-    };
-    disk.finish_loading(image_len)?;
+        disk.finish_loading(0)?;
+    }
     let paths = paths::attach(daemon, entry, &spec.transport, spec.paths)?;
     // The rules come last, or the kernel's and udev's first look at the disk would meet them.
     for rule in &spec.faults {

@@ -23,5 +23,6 @@ mod rings;
 mod serve;
 
 pub use launch::launch;
+pub use loading::ReadImage;
 pub use recovery::delete_without_daemon;
 pub use serve::serve;

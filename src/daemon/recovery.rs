@@ -42,6 +42,9 @@ pub fn resume(
             .registry
             .add_as(&Entry::new(disk.clone()), &disk.name());
     }
+    // Before any backstore is adopted, since a new one starts its own load.
+    let mut unloaded = daemon.registry.all();
+    unloaded.retain(|entry| entry.disk.record().phase == Phase::Loading);
     match adoption::follow_tcmu(&daemon) {
         Ok(()) => {}
         // Unless TCMU is absent, backstores may exist that we cannot see, and their disks would look orphaned.
@@ -60,6 +63,9 @@ pub fn resume(
             remove_in_background(device);
         }
         finish_interrupted_work(&daemon);
+        for entry in unloaded.iter().filter(|entry| !entry.disk.is_deleted()) {
+            loading::load_in_background(entry.disk.clone())?;
+        }
     }
     Ok(daemon)
 }
@@ -109,15 +115,12 @@ fn finish_interrupted_work(daemon: &Daemon) {
             Some(owner) if !owner.is_alive() => owners::remove_disks_of(daemon, owner),
             owner => {
                 let lost = record.has_backstore && !marked.contains_key(&entry.disk.id);
-                let resume = || {
-                    if lost {
-                        removal::lose_backstore(daemon, &entry)?;
-                    } else if record.phase == Phase::Loading {
-                        loading::load_in_background(entry.disk.clone())?;
-                    }
-                    owner.map_or(Ok(()), |owner| owners::watch(daemon, owner))
+                let followed = if lost {
+                    removal::lose_backstore(daemon, &entry)
+                } else {
+                    Ok(())
                 };
-                resume()
+                followed.and_then(|()| owner.map_or(Ok(()), |owner| owners::watch(daemon, owner)))
             }
         };
         if let Err(error) = outcome {

@@ -9,9 +9,12 @@ use anyhow::Result;
 
 use super::context::Daemon;
 use super::entry::Entry;
-use crate::api::{DiskOrSnapshot, refuse};
+use crate::api::{DiskOrSnapshot, refuse, require};
 use crate::host::lio::{self, Export};
 use crate::host::{self, Process, Usage};
+
+/// Longer than any command waits for udev.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn delete(daemon: &Daemon, what: &DiskOrSnapshot, force: bool) -> Result<()> {
     // A backstore of targetcli's may have an '@' in its name.
@@ -22,6 +25,13 @@ pub fn delete(daemon: &Daemon, what: &DiskOrSnapshot, force: bool) -> Result<()>
         (entry, _) => entry?,
     };
     if force {
+        entry.disk.abandon_faults();
+        require!(
+            entry.lock_within(LOCK_TIMEOUT).is_some() || entry.disk.is_deleted(),
+            InUse,
+            "another command on {:?} is stuck in the kernel; resume the suspended or blocked device that is on the disk, and try again",
+            entry.disk.name()
+        );
         return remove_by_force(daemon, &[entry]);
     }
     let _lock = entry.lock()?;

@@ -1,4 +1,4 @@
-//! The daemon's start and its main loop, which never waits for a disk.
+//! The daemon's start and its main loop, which leaves to other threads whatever may wait for a disk's I/O.
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;

@@ -69,7 +69,8 @@ impl Config {
         require!(
             size >= len,
             Invalid,
-            "a clone cannot be smaller than its source, which has {}; leave --size out",
+            "a clone cannot be smaller than its source in {:?}, which has {}; leave --size out",
+            self.name,
             human_size(len)
         );
         Ok(Config {

@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
@@ -30,20 +30,38 @@ pub trait Helper: Serialize + DeserializeOwned {
 
     /// Has a helper process perform it, and waits for that.
     fn run(&self) -> Result<()> {
+        self.start(Stdio::null())?.wait()
+    }
+
+    fn start(&self, stdout: Stdio) -> Result<Running> {
         // This path works even when an upgrade has replaced the program's file.
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("tcmu-mem")
             .args([HELPER_ARGUMENT, Self::NAME, &serde_json::to_string(self)?])
             .stdin(Stdio::null())
-            .stdout(Stdio::null());
+            .stdout(stdout);
         if self.dies_with_caller() {
             sys::tie_to_this_thread(&mut command);
         }
-        let output = command
+        command
             .stderr(Stdio::piped())
-            .output()
-            .context("cannot start a helper process")?;
+            .spawn()
+            .map(Running)
+            .context("cannot start a helper process")
+    }
+
+    /// The other end of `run`.
+    fn main(task: &OsStr) -> Result<()> {
+        serde_json::from_slice::<Self>(task.as_bytes())?.perform()
+    }
+}
+
+pub struct Running(Child);
+
+impl Running {
+    pub fn wait(self) -> Result<()> {
+        let output = self.0.wait_with_output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(
             output.status.success(),
@@ -54,10 +72,5 @@ pub trait Helper: Serialize + DeserializeOwned {
                 .unwrap_or("a helper process was killed")
         );
         Ok(())
-    }
-
-    /// The other end of `run`.
-    fn main(task: &OsStr) -> Result<()> {
-        serde_json::from_slice::<Self>(task.as_bytes())?.perform()
     }
 }

@@ -166,3 +166,26 @@ test_save_takes_one_instant_and_spares_the_earlier_file() {
     rm trace
   done
 }
+
+is_ready() { [[ $(disk_field "$1" state) == ready ]]; } # NAME
+
+# marks: one-cpu
+test_an_image_on_one_of_our_disks_is_read_once_and_holds_up_no_successor() {
+  local source sum
+  start_daemon
+  source=$(tcmu-mem create source --size 4M)
+  sum=$(scribble "$source" 4)
+  udevadm settle
+  tcmu-mem fault add source hang --on read --lba 4096
+  kill_daemon
+  make_backstore copy $((4 << 20)) "dev_config=mem/from=$source"
+  start_daemon
+  wait_until 30 has_hits source 1 1
+  kill_daemon
+  start_daemon
+  tcmu-mem fault clear source
+  wait_until 30 is_ready copy
+  tcmu-mem save copy image
+  assert_eq "$(cksum <image)" "$sum"
+  assert_eq "$(grep -c 'image is loaded' /tmp/daemon.log)" 1
+}

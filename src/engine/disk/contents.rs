@@ -177,6 +177,7 @@ impl Disk {
                 state.volume.roll_to(&snapshot);
             }
             state.runtime.generation += 1;
+            state.runtime.draining = false;
             state.raise(Attention::MediumChanged);
             Ok(replaced)
         });

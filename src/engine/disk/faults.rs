@@ -66,6 +66,7 @@ impl Disk {
     pub fn power_on(&self) -> Result<()> {
         self.change(|state| {
             state.require_data()?;
+            state.runtime.draining = false;
             state.raise(Attention::PowerOn);
             state.edit(|record| record.phase = Phase::Ready)
         })
@@ -110,8 +111,8 @@ impl Disk {
         });
     }
 
-    /// Fails the held requests, and lets writes pass the rules while `work` runs. It is for writing out
-    /// page caches just before a rollback, which then undoes those writes.
+    /// Fails the held requests, and lets writes pass the rules until `work` rolls the disk back or powers it
+    /// on. It is for writing out page caches just before that, which leaves nothing of those writes.
     pub fn while_draining<T>(&self, work: impl FnOnce() -> T) -> T {
         self.change(|state| {
             state.runtime.generation += 1;

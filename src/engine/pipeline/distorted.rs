@@ -51,7 +51,8 @@ impl<'disk> Distorted<'_, 'disk> {
             (_, Ok(())) => Outcome::Done,
         };
         let healed = medium.healed;
-        if !healed.is_empty() {
+        // A write that is about to be rolled back mends nothing.
+        if !healed.is_empty() && !session.state().runtime.draining {
             session.exclusive().edit_regardless(|record| {
                 healed
                     .into_iter()

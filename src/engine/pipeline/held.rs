@@ -10,7 +10,7 @@ use crate::engine::request::{Failure, Operation, Request};
 /// As a SCSI initiator would pause after BUSY.
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 /// How long a request that was answered with BUSY has to come back.
-const RETURN_TIMEOUT: Duration = Duration::from_secs(2);
+const RETURN_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fate {
@@ -129,8 +129,7 @@ impl<T> Held<T> {
         Some(next.saturating_duration_since(Instant::now()))
     }
 
-    fn first_due(&self, state: &State) -> Option<(usize, Fate)> {
-        let now = Instant::now();
+    fn first_due(&self, state: &State, now: Instant) -> Option<(usize, Fate)> {
         let mut fates = self
             .waiting
             .iter()
@@ -140,12 +139,12 @@ impl<T> Held<T> {
     }
 
     pub fn any_due(&self, state: &State) -> bool {
-        self.first_due(state).is_some()
+        self.first_due(state, Instant::now()).is_some()
     }
 
-    /// Takes the oldest request whose wait is over.
-    pub fn take_due(&mut self, state: &State) -> Option<(Waiting<T>, Fate)> {
-        let (index, fate) = self.first_due(state)?;
+    /// Takes the oldest request whose wait was over by `now`.
+    pub fn take_due(&mut self, state: &State, now: Instant) -> Option<(Waiting<T>, Fate)> {
+        let (index, fate) = self.first_due(state, now)?;
         let waiting = self.waiting.remove(index);
         self.written_bytes -= waiting.written_bytes();
         Some((waiting, fate))

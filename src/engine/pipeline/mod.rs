@@ -240,7 +240,8 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
         }
         // A write that took the lock only as it ran would let a rollback pass between its fate and its data.
         session.exclusive();
-        let mut first = None;
+        // With a running clock, requests that are tried again could keep the lock for ever.
+        let (mut first, now) = (None, Instant::now());
         while !responder.is_full()
             && let Some((
                 Waiting {
@@ -249,7 +250,7 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
                     wait,
                 },
                 fate,
-            )) = self.held.take_due(session.state())
+            )) = self.held.take_due(session.state(), now)
         {
             first = first.or(Some(wait.since));
             let ticket = ticket.borrow();

@@ -223,6 +223,20 @@ fn a_returned_command_takes_up_its_wait_and_is_not_judged_again() {
 }
 
 #[test]
+fn writes_pass_the_rules_only_until_the_rollback_and_heal_nothing() {
+    let mut bench = Bench::new();
+    let disk = bench.test.disk.clone();
+    bench.test.add_rule("bad-sector --on any --lba 0");
+    disk.snapshot("s").unwrap();
+    disk.while_draining(|| {
+        assert_eq!(bench.ask(&cdb(WRITE, 0, 1), &[7; 512], &[512]).status, 0);
+        disk.rollback("s").unwrap();
+        assert_eq!(bench.refusal(&[0; 6], &[]), "06/28/00");
+        assert_eq!(bench.refusal(&cdb(WRITE, 0, 1), &[7; 512]), "03/0C/00 at 0");
+    });
+}
+
+#[test]
 fn a_failed_ring_is_not_ready_and_its_disk_is() {
     let mut bench = Bench::new();
     bench.queue.fail();
