@@ -10,7 +10,7 @@ create_on_every_transport() {
 
 # marks: one-cpu 6.12
 test_a_sense_that_is_no_failure_completes_the_command() {
-  local index key
+  local index
   create_on_every_transport
   make_blocks new
   tcmu-mem fault add d error --sense 01/18/00
@@ -22,15 +22,19 @@ test_a_sense_that_is_no_failure_completes_the_command() {
   capture raw_read "${devices[0]}" 0
   assert_contains "$output" 'Recovered Error'
 
-  for key in 00 0f; do
-    tcmu-mem fault clear d
-    tcmu-mem fault add d error --on write --sense "$key/00/00"
-    capture raw_write "${devices[0]}" $((0x$key + 10)) new
-    assert_contains "$output" 'Check Condition'
-    block_write "${devices[1]}" $((0x$key + 11)) new
-    block_read "${devices[0]}" $((0x$key + 10)) 2
-    cmp reply <(cat new new)
-  done
+  tcmu-mem fault clear d
+  tcmu-mem fault add d error --on write --sense 00/00/00
+  capture raw_write "${devices[0]}" 10 new
+  assert_contains "$output" 'Check Condition'
+  block_write "${devices[1]}" 11 new
+  block_read "${devices[0]}" 10 2
+  cmp reply <(cat new new)
+
+  # Linux fails a request that ends COMPLETED, so it must not land.
+  tcmu-mem fault clear d
+  tcmu-mem fault add d error --on write --sense 0f/00/00
+  for index in 0 1 2; do assert_fails block_write "${devices[index]}" 12 new; done
+  assert_block "${devices[0]}" 12 zeros
 }
 
 # Runs the command on the next 16 KiB of each path, and prints what came of it.
