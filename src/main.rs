@@ -38,6 +38,7 @@ fn main() -> ExitCode {
         [first] if first == api::LAUNCH_ARGUMENT => daemon::launch().map(done),
         _ => cli::main(&cli::InProcess {
             serve: daemon::serve,
+            prune: daemon::prune,
             delete_without_daemon: daemon::delete_without_daemon,
         }),
     })

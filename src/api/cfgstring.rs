@@ -14,8 +14,7 @@ use super::options::{
 pub const SUBTYPE: &str = "mem";
 pub const CFGSTRING_HELP: &str =
     "Disks in RAM. cfgstring is 'default' or key=value;key=value, as in limit=64M;physical=4096";
-const KEYS: &str =
-    "physical, limit, serial, vendor, product, read-only, rotational, allow-erase, from, cache";
+const KEYS: &str = "physical, limit, serial, vendor, product, read-only, rotational, allow-erase, from, cache, persist";
 /// The kernel keeps 255 bytes of `mem/CFGSTRING`.
 const MAX_LEN: usize = 255 - SUBTYPE.len() - 1;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -136,6 +135,7 @@ impl Options {
             "allow-erase" => self.allow_erase = parse_switch(value)?,
             "from" => self.from = Some(parse_image(text()?)?),
             "cache" => self.cache = Some(parse_choice(text()?)?),
+            "persist" => self.persist = parse_switch(value)?,
             "origin" => self.origin = Some(parse_choice(text()?)?),
             _ => return Ok(false),
         }
@@ -160,6 +160,7 @@ impl Options {
                     .map(|path| path.to_string_lossy().into_owned()),
             ),
             ("cache", self.cache.as_ref().map(choice_name)),
+            ("persist", switch(self.persist)),
             ("origin", self.origin.as_ref().map(choice_name)),
         ];
         let items = values.iter().filter_map(|(key, value)| {
@@ -203,6 +204,7 @@ mod tests {
             allow_erase: true,
             from: Some("/srv/é 1.img".into()),
             cache: Some(Cache::Volatile),
+            persist: true,
             origin: Some(Origin::Clone),
         };
         for options in [options, Options::default()] {

@@ -6,11 +6,13 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::unistd::geteuid;
 use serde::de::DeserializeOwned;
 
 use super::connection::Connection;
 use super::error::{Error, ErrorKind, Result, error, refuse, require};
-use super::instance::Instance;
+use super::instance::{INSTANCE_VARIABLE, Instance};
 use super::protocol::Request;
 
 /// The one argument of a process that starts a daemon. It closes its standard error once the daemon
@@ -31,9 +33,17 @@ pub struct Client {
 impl Client {
     /// None if no daemon runs.
     pub fn try_connect(&self) -> Result<Option<Connection>> {
-        let Ok(stream) = UnixStream::connect(self.instance.socket()) else {
-            return Ok(None);
+        let stream = match UnixStream::connect(self.instance.socket()) {
+            Ok(stream) => stream,
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                return Err(self.instance.not_yours());
+            }
+            Err(_) => return Ok(None),
         };
+        // Another user's daemon would get our images and secrets.
+        if getsockopt(&stream, PeerCredentials).map(|peer| peer.uid()) != Ok(geteuid().as_raw()) {
+            return Err(self.instance.not_yours());
+        }
         stream.set_read_timeout(Some(TIMEOUT))?;
         let mut connection = Connection::new(stream);
         match connection.await_greeting(self.on_warning) {
@@ -81,6 +91,7 @@ impl Client {
     fn launch(&self) -> Result<()> {
         let mut launcher = Command::new(&self.program)
             .arg(LAUNCH_ARGUMENT)
+            .env(INSTANCE_VARIABLE, self.instance.folder())
             .env_remove("NOTIFY_SOCKET")
             .env_remove(CHAP_SECRET_VARIABLE)
             .current_dir("/")

@@ -154,6 +154,9 @@ impl Connection {
     }
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+        if request.needs_protocol() > self.protocol {
+            return Err(mismatch("the daemon is too old for this request"));
+        }
         if self.protocol > FIRST_PROTOCOL {
             self.send(&Hello {
                 protocol: self.protocol,

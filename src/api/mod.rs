@@ -24,7 +24,7 @@ pub use client::{CHAP_SECRET_VARIABLE, Client, LAUNCH_ARGUMENT};
 pub use connection::{Connection, Frame};
 pub use error::{Error, ErrorKind, Result, usage_line};
 pub(crate) use error::{error, refuse, require};
-pub use instance::Instance;
+pub use instance::{INSTANCE_VARIABLE, Instance};
 pub use options::{Cache, Options, Origin, parse_serial};
 pub use power::{Cut, Keep};
 pub use protocol::{PROTOCOL, Request};

@@ -66,6 +66,10 @@ pub struct Options {
     /// Write cache [default: none]
     #[arg(long, value_name = "MODE")]
     pub cache: Option<Cache>,
+    /// Keep the data, unplugged, when the backstore is deleted from outside
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub persist: bool,
     #[arg(skip)]
     pub origin: Option<Origin>,
 }

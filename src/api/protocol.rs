@@ -3,7 +3,7 @@
 //! | Version | Has |
 //! |---|---|
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
-//! | 2 | The hello, errors with a kind, and warnings |
+//! | 2 | The hello, errors with a kind, warnings, and the option `persist` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -131,6 +131,14 @@ pub enum Request {
 }
 
 impl Request {
+    /// The first version that has all of it. The daemon of version 1 would overlook a newer field.
+    pub fn needs_protocol(&self) -> u32 {
+        match self {
+            Request::Create(spec) if spec.options.persist => 2,
+            _ => FIRST_PROTOCOL,
+        }
+    }
+
     /// Refuses what is wrong whatever the daemon holds.
     pub fn validate(&self) -> Result<()> {
         match self {

@@ -43,6 +43,8 @@ pub struct DiskReport {
     pub rotational: bool,
     pub allow_erase: bool,
     pub cache: Cache,
+    #[serde(default)]
+    pub persist: bool,
     pub faults: usize,
     pub snapshots: Vec<SnapshotReport>,
 }

@@ -30,7 +30,9 @@ const VERSION_1: &[&str] = &[
     r#"{"PowerOn":{"name":"d","force":false}}"#,
 ];
 /// Those that only a later version has.
-const VERSION_2: &[&str] = &[];
+const VERSION_2: &[&str] = &[
+    r#"{"Create":{"name":"d","size":512,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"persist":true,"origin":null},"contents":"Empty","way":"Ublk","paths":1,"faults":[],"owned":false}}"#,
+];
 
 /// What the daemon makes of these lines, and what it sends after its greeting if it then warns and fails.
 fn exchange(lines: &[&str]) -> (Result<Request>, String) {
@@ -59,6 +61,13 @@ fn every_request_is_on_the_wire_as_its_version_has_it() {
         assert_eq!(
             serde_json::to_string(&exchange(&[r#"{"protocol":2}"#, line]).0.unwrap()).unwrap(),
             *line
+        );
+    }
+    for (version, lines) in [(1, VERSION_1), (2, VERSION_2)] {
+        assert!(
+            lines
+                .iter()
+                .all(|line| exchange(&[line]).0.unwrap().needs_protocol() == version)
         );
     }
     // serde lists the requests when it meets an unknown one.

@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, error, require};
-use super::limits::MAX_NBD_SOCKETS;
+use super::limits::{MAX_NBD_SOCKETS, MAX_SOCKET_PATH_LEN};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -74,7 +74,14 @@ pub fn parse_portal(text: &str) -> Result<SocketAddr> {
     })
 }
 
+/// LIO puts an initiator's `iqn.` name in lower case before it compares it.
 pub fn parse_iqn(text: &str) -> Result<String> {
+    let lower = text.to_ascii_lowercase();
+    let text = if lower.starts_with("iqn.") {
+        &lower
+    } else {
+        text
+    };
     let plain = text.len() <= MAX_IQN_LEN
         && text
             .chars()
@@ -123,7 +130,6 @@ impl IscsiAccess {
     }
 }
 
-const MAX_SOCKET_PATH_LEN: usize = 107;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'/')
     .remove(b'.')

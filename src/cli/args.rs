@@ -20,6 +20,7 @@ Examples:
   tcmu-mem fault add scratch bad-sector --lba 100
 
 Sizes are binary: 512M, 1g, 1.5GiB. Durations: 50us, 10ms, 2s.
+TCMU_MEM_DIR=FOLDER chooses an instance of your own, which needs no root.
 Exit status: 0 on success, 1 on failure, 2 on bad usage.";
 
 /// Real SCSI disks in RAM
@@ -39,6 +40,8 @@ pub enum Command {
         name: String,
         #[command(flatten)]
         disk: DiskArgs,
+        #[arg(long, help = DISK_AS_JSON)]
+        json: bool,
     },
     /// Run a command with throw-away disks in $DISK, $DISKS and $DISK_NAME
     #[command(group(ArgGroup::new("contents").args(["size", "from", "clone"]).multiple(true).required(true)))]
@@ -53,6 +56,8 @@ pub enum Command {
         name: String,
         #[command(flatten)]
         transport: TransportArgs,
+        #[arg(long, help = DISK_AS_JSON)]
+        json: bool,
     },
     /// Unplug one path or all, even in use; the data stays
     Detach {
@@ -89,6 +94,8 @@ pub enum Command {
         new: String,
         #[command(flatten)]
         disk: DiskArgs,
+        #[arg(long, help = DISK_AS_JSON)]
+        json: bool,
     },
     /// Return a disk that is not mounted to a snapshot
     Rollback { name: String, tag: String },
@@ -127,6 +134,12 @@ pub enum Command {
     Trace(TraceArgs),
     /// Run the daemon in the foreground
     Serve(Settings),
+    /// Remove the kernel objects that no daemon serves, of any instance, and name each
+    Prune {
+        /// Only name them
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Check the kernel, modules, bus, permissions and memory
     Doctor {
         #[arg(long, help = JSON)]
@@ -143,6 +156,7 @@ pub enum Command {
 }
 
 const JSON: &str = "Print JSON";
+const DISK_AS_JSON: &str = "Print the disk as `list --json` gives it";
 
 #[derive(Args)]
 pub struct DiskArgs {

@@ -16,11 +16,15 @@ use crate::api::{
 };
 use crate::host::BUS_POLICY;
 
-/// The two commands that this process serves itself, and not as a client.
+/// Takes the name of what has been removed.
+type Report<'a> = &'a mut dyn FnMut(String) -> Result<()>;
+
+/// The commands that this process serves itself, and not as a client.
 pub struct InProcess {
     pub serve: fn(&Settings) -> Result<()>,
     /// Returns false if a daemon has come up.
     pub delete_without_daemon: fn(&Instance, &DiskOrSnapshot) -> Result<bool>,
+    pub prune: fn(bool, Report) -> Result<()>,
 }
 
 pub fn main(in_process: &InProcess) -> Result<ExitCode> {
@@ -49,17 +53,34 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
             bus_policy: true, ..
         } => print_lines(BUS_POLICY.lines())?,
         Command::Serve(settings) => (in_process.serve)(&settings)?,
-        Command::Create { name, disk } => print_lines(create::create(disk.describe(name, None)?)?)?,
-        Command::Clone { source, new, disk } => {
-            print_lines(create::create(disk.describe(new, Some(source))?)?)?
-        }
+        Command::Create { name, disk, json } => list::paths(
+            &name,
+            create::create(disk.describe(name.clone(), None)?)?,
+            json,
+        )?,
+        Command::Clone {
+            source,
+            new,
+            disk,
+            json,
+        } => list::paths(
+            &new,
+            create::create(disk.describe(new.clone(), Some(source))?)?,
+            json,
+        )?,
         Command::List { json } => list::disks(json)?,
-        Command::Attach { name, transport } => {
-            print_lines(ask::<Vec<String>>(&Request::Attach {
-                name,
+        Command::Attach {
+            name,
+            transport,
+            json,
+        } => {
+            let request = Request::Attach {
+                name: name.clone(),
                 transport: transport.describe()?,
-            })?)?
+            };
+            list::paths(&name, ask(&request)?, json)?
         }
+        Command::Prune { dry_run } => (in_process.prune)(dry_run, &mut |name| print_lines([name]))?,
         Command::Detach { name, device } => ask(&Request::Detach { name, device })?,
         Command::Resize { name, size } => ask(&Request::Resize { name, size })?,
         Command::Delete { what, force } => delete(what, force, in_process)?,

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::connect::ask;
-use super::output::{print_json, print_table};
-use crate::api::{DiskReport, Request, RuleReport, human_size};
+use super::output::{print_json, print_lines, print_table};
+use crate::api::{DiskReport, Error, Request, RuleReport, human_size};
 
 fn rows(disk: &DiskReport) -> Vec<Vec<String>> {
     let row = |name: &str, size, used, own: u64, paths: String, state: String| {
@@ -56,6 +56,20 @@ pub fn disks(json: bool) -> Result<()> {
     print_table(
         &["NAME", ">SIZE", ">OWN", ">SHARED", "DEVICE", "STATE"],
         disks.iter().flat_map(rows),
+    )
+}
+
+/// Prints a disk's new paths, or with `json` all of the disk.
+pub fn paths(name: &str, paths: Vec<String>, json: bool) -> Result<()> {
+    if !json {
+        return print_lines(paths);
+    }
+    let disks: Vec<DiskReport> = ask(&Request::List)?;
+    print_json(
+        disks
+            .iter()
+            .find(|disk| disk.name == name)
+            .ok_or_else(|| Error::deleted(name))?,
     )
 }
 

@@ -54,7 +54,7 @@ pub fn follow_kernel(daemon: &Daemon, event: netlink::Event) {
         netlink::Event::Added { minor } => {
             adopt_new(
                 daemon,
-                Backstore::at_minor(minor).filter(|backstore| backstore.subtype == SUBTYPE),
+                Backstore::at_minor(minor).filter(lio::backstore::has_our_subtype),
             );
         }
         netlink::Event::Resized { minor, size } => {
@@ -87,7 +87,7 @@ pub fn follow_kernel(daemon: &Daemon, event: netlink::Event) {
 /// Does what the announcements that are still on their way will ask for.
 pub fn catch_up(daemon: &Daemon) {
     if daemon.tcmu.lock().followed {
-        adopt_new(daemon, uio::scan(SUBTYPE));
+        adopt_new(daemon, lio::backstore::enabled());
     }
 }
 
@@ -128,7 +128,7 @@ pub fn settle_if_deleted(daemon: &Daemon, entry: &Entry) {
 fn adopt_new(daemon: &Daemon, backstores: impl IntoIterator<Item = Backstore>) {
     // A new backstore may have the name of one that has just gone.
     with_deleted_backstores(daemon).for_each(|entry| settle_if_deleted(daemon, &entry));
-    let _tcmu = daemon.tcmu.lock();
+    let tcmu = daemon.tcmu.lock();
     let known: Vec<_> = daemon
         .registry
         .all()
@@ -144,9 +144,7 @@ fn adopt_new(daemon: &Daemon, backstores: impl IntoIterator<Item = Backstore>) {
         .into_iter()
         .filter(|backstore| !is_known(backstore) && backstore.exists())
     {
-        let adopted = entry_for(daemon, &backstore)
-            .and_then(|entry| rings::serve(daemon, &entry, backstore.clone()));
-        match adopted {
+        match adopt(daemon, &backstore, tcmu.adopts) {
             _ if !backstore.exists() => daemon.events.send(Event::RingEnded),
             Err(error) => log::error!("{}: cannot serve it: {error:#}", backstore.name),
             Ok(()) => {}
@@ -169,30 +167,84 @@ fn placeholder(backstore: &Backstore, geometry: &Geometry) -> Config {
     )
 }
 
-/// Finds or makes the disk that a backstore leads to.
-fn entry_for(daemon: &Daemon, backstore: &Backstore) -> Result<Arc<Entry>> {
-    let geometry = backstore.geometry()?;
-    let stand_in =
-        |id, reason: String| Storage::stand_in(id, placeholder(backstore, &geometry), reason);
-    let add = |disk| {
-        let entry = Entry::new(disk);
-        daemon.registry.add_as(&entry, &backstore.name);
-        entry
-    };
-    let Some(id) = lio::backstore::mark_of(backstore)? else {
-        let disk = create_for(daemon, backstore, &geometry)
-            .or_else(|error| stand_in(new_id(), format!("{error:#}")))?;
-        if disk.config().options.origin == Some(Origin::Run) {
-            daemon
-                .events
-                .send_later(RESTORE_GRACE, Event::Expired(disk.id.clone()))?;
+/// Serves a backstore if it is this instance's, or is nobody's and `unmarked_too`.
+fn adopt(daemon: &Daemon, backstore: &Backstore, unmarked_too: bool) -> Result<()> {
+    let mark_of = || lio::backstore::mark_of(&backstore.folder());
+    let (entry, opened) = match mark_of() {
+        Some(mark) => match daemon.registry.with_id(&mark.id) {
+            Some(entry) => (rejoin(daemon, entry, backstore)?, None),
+            None if daemon.marks.has_made(&mark) => {
+                let reason =
+                    "its store is gone, and its data with it; delete the disk and create it again";
+                (
+                    add(
+                        daemon,
+                        backstore,
+                        stand_in(mark.id, backstore, reason.to_owned())?,
+                    ),
+                    None,
+                )
+            }
+            None => return Ok(()),
+        },
+        None if unmarked_too => {
+            // Only one daemon can have it open, so no two mark it.
+            let opened = daemon.pace.map(|_| rings::open(backstore)).transpose()?;
+            if mark_of().is_some() {
+                return Ok(());
+            }
+            (entry_for_unmarked(daemon, backstore)?, opened)
         }
-        return Ok(add(disk));
+        None => return Ok(()),
     };
-    let Some(entry) = daemon.registry.with_id(&id) else {
-        let reason = "its store is gone, and its data with it; delete the disk and create it again";
-        return Ok(add(stand_in(id, reason.to_owned())?));
-    };
+    rings::serve(daemon, &entry, backstore.clone(), opened)
+}
+
+fn stand_in(id: String, backstore: &Backstore, reason: String) -> Result<Arc<Disk>> {
+    Ok(Storage::stand_in(
+        id,
+        placeholder(backstore, &backstore.geometry()?),
+        reason,
+    )?)
+}
+
+fn add(daemon: &Daemon, backstore: &Backstore, disk: Arc<Disk>) -> Arc<Entry> {
+    let entry = Entry::new(disk, &daemon.marks);
+    daemon
+        .registry
+        .add_as(&entry, daemon.marks.disk_name(&backstore.name));
+    entry
+}
+
+/// The persistent disk that has outlived a backstore just like this one, as after `restoreconfig`.
+fn waiting_for(daemon: &Daemon, backstore: &Backstore, geometry: &Geometry) -> Option<Arc<Entry>> {
+    let entry = daemon.registry.get(&backstore.name).ok()?;
+    let config = entry.disk.config();
+    let is_alike = Options::from_cfgstring(&backstore.config)
+        .is_ok_and(|options| options == config.options)
+        && geometry.block_size == config.block_size;
+    (config.options.persist && is_alike && entry.backstore().is_none()).then_some(entry)
+}
+
+fn entry_for_unmarked(daemon: &Daemon, backstore: &Backstore) -> Result<Arc<Entry>> {
+    let geometry = backstore.geometry()?;
+    if let Some(entry) = waiting_for(daemon, backstore, &geometry) {
+        lio::backstore::mark(&backstore.folder(), &daemon.marks, &entry.disk.id)?;
+        return rejoin(daemon, entry, backstore);
+    }
+    let disk = create_for(daemon, backstore, &geometry)
+        .or_else(|error| stand_in(new_id(), backstore, format!("{error:#}")))?;
+    if disk.config().options.origin == Some(Origin::Run) || backstore.subtype != SUBTYPE {
+        daemon
+            .events
+            .send_later(RESTORE_GRACE, Event::Expired(disk.id.clone()))?;
+    }
+    Ok(add(daemon, backstore, disk))
+}
+
+/// Brings a disk that is known up to date with its backstore.
+fn rejoin(daemon: &Daemon, entry: Arc<Entry>, backstore: &Backstore) -> Result<Arc<Entry>> {
+    let geometry = backstore.geometry()?;
     let disk = &entry.disk;
     ensure!(
         entry.backstore().is_none(),
@@ -202,7 +254,9 @@ fn entry_for(daemon: &Daemon, backstore: &Backstore) -> Result<Arc<Entry>> {
     if disk.config().size == 0 {
         // Its manifest could not be read, so the backstore is all that we know of it.
         disk.edit(|record| record.config = placeholder(backstore, &geometry))?;
-        daemon.registry.add_as(&entry, &backstore.name);
+        daemon
+            .registry
+            .add_as(&entry, daemon.marks.disk_name(&backstore.name));
     } else if follow_size(disk, backstore, geometry.size) {
         disk.change(|state| state.raise(Attention::CapacityChanged));
     }
@@ -211,6 +265,10 @@ fn entry_for(daemon: &Daemon, backstore: &Backstore) -> Result<Arc<Entry>> {
 
 fn create_for(daemon: &Daemon, backstore: &Backstore, geometry: &Geometry) -> Result<Arc<Disk>> {
     ensure!(daemon.pace.is_some(), "it was made while no daemon ran");
+    ensure!(
+        backstore.subtype == SUBTYPE,
+        "it belonged to another instance, and is about to be removed"
+    );
     let spec = DiskSpec::of_backstore(
         &backstore.name,
         geometry.size,
@@ -240,7 +298,7 @@ fn create_for(daemon: &Daemon, backstore: &Backstore, geometry: &Geometry) -> Re
         ..record
     })?;
     // A kill before the mark leaves an orphan and a new backstore, which is no harm to an empty disk.
-    lio::backstore::mark(&backstore.folder(), &disk.id)
+    lio::backstore::mark(&backstore.folder(), &daemon.marks, &disk.id)
         .inspect_err(|_| drop(daemon.storage.erase(&disk)))?;
     let (name, size) = (&spec.name, human_size(geometry.size));
     if loads {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use zbus::address::transport::{Transport, UnixSocket};
 use zbus::blocking::fdo::{DBusProxy, MonitoringProxy};
 use zbus::blocking::{Connection, MessageIterator, connection::Builder};
@@ -133,9 +133,17 @@ fn attend(
         connection: &connection,
         registered_with: None,
     };
-    for_runner
-        .request_name(format!("{MANAGER}.{SUBTYPE}"))
-        .context("the bus policy is missing")?;
+    let name = format!("{MANAGER}.{SUBTYPE}");
+    match for_runner.request_name_with_flags(name, RequestNameFlags::DoNotQueue.into()) {
+        Ok(_) => daemon.tcmu.lock().adopts = true,
+        Err(zbus::Error::NameTaken) => {
+            // The owner may leave, so it is worth trying again.
+            (daemon.tcmu.lock().adopts, *worked) = (false, true);
+            bail!("another instance's daemon serves user:mem");
+        }
+        Err(error) => return Err(error).context("the bus policy is missing"),
+    }
+    adoption::catch_up(daemon);
     // While we owned the name the bus would never start tcmu-runner, and targetcli would lose its handlers.
     if seat
         .bus

@@ -28,7 +28,7 @@ fn begin(daemon: &Daemon, spec: &DiskSpec, client: Process) -> Result<Arc<Entry>
     }
     daemon.registry.check_new(name)?;
     require!(
-        !lio::backstore::is_taken(name),
+        !lio::backstore::is_taken(&daemon.marks.backstore_name(name)),
         AlreadyExists,
         "a backstore named {name:?} already exists; delete it with targetcli or choose another name"
     );
@@ -43,10 +43,12 @@ fn begin(daemon: &Daemon, spec: &DiskSpec, client: Process) -> Result<Arc<Entry>
             .storage
             .create(unfinished(Config::of(spec)?, client)?)?,
     };
-    Ok(daemon
+    let entry = Entry::new(disk, &daemon.marks);
+    daemon
         .registry
-        .add(disk.clone())
-        .inspect_err(|_| drop(daemon.storage.erase(&disk)))?)
+        .add(&entry)
+        .inspect_err(|_| drop(daemon.storage.erase(&entry.disk)))?;
+    Ok(entry)
 }
 
 fn complete(

@@ -11,7 +11,7 @@ use uio::Backstore;
 use crate::api::{Error, PathReport, Result};
 use crate::engine::Disk;
 use crate::host::lio::Export;
-use crate::host::{BlockDevice, Link};
+use crate::host::{BlockDevice, Link, Marks};
 use crate::transport::Path;
 use crate::transport::tcmu::Worker;
 
@@ -42,6 +42,7 @@ impl Ring {
 /// `Export::all()`.
 pub struct Entry {
     pub disk: Arc<Disk>,
+    marks: Arc<Marks>,
     /// Held by a command that may wait for the disk's I/O. Reports and fault rules never take it, so they
     /// work on a disk that hangs.
     operation: Mutex<()>,
@@ -56,9 +57,10 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(disk: Arc<Disk>) -> Arc<Entry> {
+    pub fn new(disk: Arc<Disk>, marks: &Arc<Marks>) -> Arc<Entry> {
         Arc::new(Entry {
             disk,
+            marks: marks.clone(),
             operation: Mutex::default(),
             removing: AtomicBool::new(false),
             ring: Mutex::default(),
@@ -83,6 +85,10 @@ impl Entry {
         self.operation
             .try_lock_for(timeout)
             .filter(|_| !self.disk.is_deleted())
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.operation.is_locked()
     }
 
     pub fn ring(&self) -> Option<Ring> {
@@ -188,6 +194,10 @@ impl Entry {
         paths
     }
 
+    pub fn link(&self) -> Link {
+        Link::new(&self.marks, &self.disk.name())
+    }
+
     /// Makes its link lead to one of its devices, or removes the link.
     pub fn mend_link<A: AsRef<[Export]>>(&self, all: impl FnOnce() -> A) {
         let _order = self.link.lock();
@@ -198,7 +208,7 @@ impl Entry {
             } else {
                 self.devices(all().as_ref())
             };
-            Link(self.disk.name()).point_at(&devices);
+            self.link().point_at(&devices);
         }
     }
 }

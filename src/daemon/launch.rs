@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use crate::api::Instance;
-use crate::host::{runtime, sys};
+use crate::host::{folder, runtime, sys};
 
 const MAX_LOG_BYTES: u64 = 1 << 20;
 /// How long systemd gets to bring its own daemon back.
@@ -32,7 +32,7 @@ pub fn launch() -> Result<()> {
         }
         std::thread::sleep(PAUSE);
     }
-    runtime::make_folder(instance.folder())?;
+    folder::make_folder(&instance)?;
     let path = instance.log();
     let log = File::options()
         .append(true)

@@ -14,6 +14,7 @@ mod links;
 mod loading;
 mod owners;
 mod paths;
+mod prune;
 mod recovery;
 mod registry;
 mod removal;
@@ -24,5 +25,6 @@ mod serve;
 
 pub use launch::launch;
 pub use loading::ReadImage;
+pub use prune::prune;
 pub use recovery::delete_without_daemon;
 pub use serve::serve;

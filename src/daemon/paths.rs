@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::context::Daemon;
+use super::context::{Daemon, is_root};
 use super::entry::{Entry, Ring};
-use super::{adoption, faults, rings};
-use crate::api::{Transport, refuse};
+use super::{adoption, faults, links, rings};
+use crate::api::{Transport, refuse, require};
 use crate::host::lio::{self, Export};
 use crate::host::{BlockDevice, Helper, Task, Uevents};
 use crate::transport::{Path, nbd, ublk};
@@ -93,16 +93,28 @@ fn plug(daemon: &Daemon, entry: &Entry, transport: &Transport) -> Result<AnyPath
             .map(|backstore| backstore.folder())
     };
     let path: Arc<dyn Path> = match transport {
-        Transport::Loop => return lio::loopback::export(&backstore()?).map(AnyPath::Export),
-        Transport::Iscsi(access) => {
-            return lio::iscsi::export(&backstore()?, &disk.name(), &disk.id, access)
-                .map(AnyPath::Export);
+        Transport::Loop => {
+            return lio::loopback::export(&daemon.marks, &backstore()?).map(AnyPath::Export);
         }
-        Transport::Ublk => Arc::new(ublk::Device::create(disk)?),
-        Transport::NbdDevice { sockets } => Arc::new(nbd::Device::create(disk, *sockets)?),
+        Transport::Iscsi(access) => {
+            return lio::iscsi::export(
+                &daemon.marks,
+                &backstore()?,
+                &disk.name(),
+                &disk.id,
+                access,
+            )
+            .map(AnyPath::Export);
+        }
+        Transport::Ublk => Arc::new(ublk::Device::create(&daemon.marks, disk)?),
+        Transport::NbdDevice { sockets } => {
+            Arc::new(nbd::Device::create(&daemon.marks, disk, *sockets)?)
+        }
         Transport::NbdListener(address) => Arc::new(nbd::Listener::create(disk, address)?),
     };
     entry.add_direct_path(path.clone());
+    path.device()
+        .inspect(|device| links::mend_those_to(daemon, device));
     faults::tell_paths(entry);
     Ok(AnyPath::Direct(path))
 }
@@ -134,10 +146,18 @@ pub fn attach(
     transport: &Transport,
     paths: u8,
 ) -> Result<Vec<String>> {
+    require!(
+        is_root() || paths == 0 || matches!(transport, Transport::NbdListener(_)),
+        PermissionDenied,
+        "a block device or an iSCSI target needs root; run it with sudo, or use --via nbd --listen SOCKET"
+    );
     let _lock = entry.lock()?;
     let had_backstore = entry.backstore().is_some();
     let mut plugged = Vec::new();
     let attached = (0..paths).try_for_each(|_| {
+        if matches!(transport, Transport::NbdListener(_) | Transport::Iscsi(_)) {
+            return plug(daemon, entry, transport).map(|path| plugged.push(path));
+        }
         let (from_kernel, when_ready) = (Uevents::from_kernel()?, Uevents::when_ready()?);
         let path = plug(daemon, entry, transport)?;
         let ready = path.await_device(transport, &from_kernel, &when_ready);

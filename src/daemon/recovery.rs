@@ -6,14 +6,14 @@ use std::sync::mpsc::channel;
 
 use anyhow::{Context, Result};
 
-use super::context::Daemon;
+use super::context::{Daemon, Tcmu, is_root};
 use super::entry::Entry;
 use super::events::{Events, spawn};
 use super::{adoption, faults, links, loading, owners, removal};
 use crate::api::{DiskOrSnapshot, Instance};
 use crate::engine::{Phase, Storage};
-use crate::host::lio;
-use crate::host::runtime::{self, Lock};
+use crate::host::runtime::Lock;
+use crate::host::{Marks, folder, lio};
 use crate::transport::tcmu::Pace;
 use crate::transport::{self, Abandoned, nbd};
 
@@ -24,41 +24,63 @@ pub fn resume(
     pace: Option<Pace>,
     events: Events,
 ) -> Result<Daemon> {
-    runtime::mount_store(instance)?;
+    let marks = Arc::new(Marks::of(instance)?);
+    folder::prepare_store(instance)?;
     let storage = Storage::new(&instance.store(), limit);
     let disks = storage
         .recover()
         .with_context(|| format!("cannot read {}", instance.store().display()))?;
     let daemon = Daemon {
+        instance: instance.clone(),
         storage,
         registry: Default::default(),
         pace,
         events,
-        tcmu: Default::default(),
+        tcmu: Tcmu {
+            followed: false,
+            adopts: marks.tag().is_none(),
+        }
+        .into(),
+        marks,
+        reclaiming: Default::default(),
         bus_problem: Default::default(),
     };
     for disk in disks {
         daemon
             .registry
-            .add_as(&Entry::new(disk.clone()), &disk.name());
+            .add_as(&Entry::new(disk.clone(), &daemon.marks), &disk.name());
     }
     // Before any backstore is adopted, since a new one starts its own load.
     let mut unloaded = daemon.registry.all();
     unloaded.retain(|entry| entry.disk.record().phase == Phase::Loading);
-    match adoption::follow_tcmu(&daemon) {
+    let has_backstores = daemon
+        .registry
+        .all()
+        .iter()
+        .any(|entry| entry.disk.record().has_backstore);
+    match if is_root() {
+        adoption::follow_tcmu(&daemon)
+    } else {
+        Ok(())
+    } {
         Ok(()) => {}
         // Unless TCMU is absent, backstores may exist that we cannot see, and their disks would look orphaned.
-        Err(error) if Path::new("/sys/module/target_core_user").exists() => return Err(error),
+        Err(error) if Path::new("/sys/module/target_core_user").exists() && has_backstores => {
+            return Err(error);
+        }
         Err(error) => log::warn!("{error:#}"),
     }
     if pace.is_some() {
-        let mut devices = transport::abandoned();
+        let mut devices = transport::marked_devices();
         daemon
             .registry
             .all()
             .iter()
             .for_each(|entry| resume_direct_paths(entry, &mut devices));
-        for device in devices {
+        for device in devices
+            .into_iter()
+            .filter(|device| device.is_made_by(&daemon.marks))
+        {
             log::warn!("removing a ublk or NBD device whose disk is gone");
             remove_in_background(device);
         }
@@ -127,8 +149,8 @@ fn finish_interrupted_work(daemon: &Daemon) {
             log::error!("{}: {error:#}", record.config.name);
         }
     }
-    lio::remove_empty_targets();
-    lio::backstore::remove_unfinished();
+    lio::remove_empty_targets(&daemon.marks);
+    lio::backstore::remove_unfinished(&daemon.marks);
     hand_names_back(daemon);
     links::mend_all(daemon);
 }
@@ -136,12 +158,19 @@ fn finish_interrupted_work(daemon: &Daemon) {
 /// A backstore that was made again while no daemon ran has found its name held by the old one's store.
 fn hand_names_back(daemon: &Daemon) {
     for entry in daemon.registry.all() {
-        if let Some(backstore) = entry
-            .backstore()
-            .filter(|backstore| daemon.registry.get(&backstore.name).is_err())
+        let Some(backstore) = entry.backstore() else {
+            continue;
+        };
+        let name = daemon.marks.disk_name(&backstore.name);
+        if entry
+            .disk
+            .name()
+            .rsplit_once('.')
+            .is_some_and(|(wanted, _)| wanted == name)
+            && daemon.registry.get(name).is_err()
         {
-            log::info!("{}: now goes by {}", entry.disk.name(), backstore.name);
-            daemon.registry.add_as(&entry, &backstore.name);
+            log::info!("{}: now goes by {name}", entry.disk.name());
+            daemon.registry.add_as(&entry, name);
         }
     }
 }
@@ -154,7 +183,7 @@ pub fn delete_without_daemon(instance: &Instance, what: &DiskOrSnapshot) -> Resu
     let deleted = resume(instance, u64::MAX / 2, None, Events(channel().0)).and_then(|daemon| {
         // Nothing but a server ends the I/O of a ublk device, which an unmount waits for.
         if let Ok(entry) = daemon.registry.get(&what.to_string()) {
-            resume_direct_paths(&entry, &mut transport::abandoned());
+            resume_direct_paths(&entry, &mut transport::marked_devices());
         }
         removal::delete(&daemon, what, true)
     });

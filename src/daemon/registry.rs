@@ -73,12 +73,12 @@ impl Registry {
     }
 
     /// Refuses a name that is taken.
-    pub fn add(&self, disk: Arc<Disk>) -> Result<Arc<Entry>> {
-        let (name, entry) = (disk.name(), Entry::new(disk));
+    pub fn add(&self, entry: &Arc<Entry>) -> Result<()> {
+        let name = entry.disk.name();
         let mut entries = self.0.lock();
         check_new(&entries, &name)?;
         entries.insert(name, entry.clone());
-        Ok(entry)
+        Ok(())
     }
 
     /// Adds a number to a name that is taken: LIO lets backstores of different HBAs share one.

@@ -117,7 +117,7 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
 }
 
 /// Nobody answers the ring of a backstore without a worker, and every step of its removal waits for that.
-fn while_failing_commands<T>(backstores: &[uio::Backstore], work: impl FnOnce() -> T) -> T {
+pub fn while_failing_commands<T>(backstores: &[uio::Backstore], work: impl FnOnce() -> T) -> T {
     if backstores.is_empty() {
         return work();
     }
@@ -167,13 +167,16 @@ fn erase(daemon: &Daemon, entry: &Entry) -> Result<()> {
     Ok(())
 }
 
-/// Someone else has deleted the disk's backstore. The disk goes too, unless ublk or NBD still leads to it.
-/// The caller has its lock.
+/// Someone else has deleted the disk's backstore. The disk goes too, unless it is persistent or ublk or
+/// NBD still leads to it. The caller has its lock.
 pub fn lose_backstore(daemon: &Daemon, entry: &Entry) -> Result<()> {
-    if entry.direct_paths().is_empty() {
+    if entry.direct_paths().is_empty()
+        && !(entry.disk.config().options.persist && entry.disk.is_on_file())
+    {
         entry.mend_link(Vec::new);
         return erase(daemon, entry);
     }
     entry.set_ring(None);
+    entry.mend_link(Vec::new);
     Ok(entry.disk.edit(|record| record.has_backstore = false)?)
 }

@@ -5,7 +5,6 @@ use super::context::Daemon;
 use super::entry::Entry;
 use crate::api::{DiskReport, Result, StatsReport, Status};
 use crate::engine::Phase;
-use crate::host::Link;
 use crate::host::lio::Export;
 use crate::transport::tcmu::identity;
 
@@ -16,7 +15,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
     let identity = identity(config, entry.backstore().as_ref());
     let own = disk.own_bytes(None);
     let used = disk.state().used_bytes();
-    let link = Link(config.name.clone());
+    let link = entry.link();
     let ring_problem = entry.ring().and_then(|ring| ring.problem());
     let (state, problem) = match &record.phase {
         Phase::Failed(reason) => ("not-ready", Some(reason.clone())),
@@ -37,7 +36,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
         device: paths.first().map(|path| path.device.clone()),
         link: link
             .target()
-            .map(|_| link.path().to_string_lossy().into_owned()),
+            .map(|_| link.path.to_string_lossy().into_owned()),
         paths,
         state: state.to_owned(),
         problem,
@@ -54,6 +53,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
         rotational: options.rotational,
         allow_erase: options.allow_erase,
         cache: options.cache.unwrap_or_default(),
+        persist: options.persist,
         faults: record.faults.rules().len(),
         snapshots: disk.report_snapshots(),
     }

@@ -1,12 +1,14 @@
 //! From a client's request to the code that serves it.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use nix::sys::socket::{getsockopt, sockopt};
 use serde_json::{Value, to_value};
 
 use super::context::Daemon;
-use super::{contents, create, faults, owners, paths, removal, reports};
-use crate::api::{Connection, Error, Request};
+use super::{contents, create, faults, owners, paths, prune, removal, reports};
+use crate::api::{Connection, Request};
 use crate::host::Process;
 
 fn client_of(connection: &Connection) -> Result<Process> {
@@ -16,9 +18,11 @@ fn client_of(connection: &Connection) -> Result<Process> {
 }
 
 /// Replies unless it fails. The request is valid.
-pub fn serve(daemon: &Daemon, connection: &mut Connection, request: Request) -> Result<()> {
-    if getsockopt(connection.socket(), sockopt::PeerCredentials)?.uid() != 0 {
-        return Err(Error::needs_root().into());
+pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request) -> Result<()> {
+    if getsockopt(connection.socket(), sockopt::PeerCredentials)?.uid()
+        != nix::unistd::geteuid().as_raw()
+    {
+        return Err(daemon.instance.not_yours().into());
     }
     let (entry, disk) = (
         |name: &str| daemon.registry.get(name),
@@ -27,7 +31,9 @@ pub fn serve(daemon: &Daemon, connection: &mut Connection, request: Request) -> 
     let done = |()| Value::Null;
     let reply = match request {
         Request::Create(spec) => {
-            return create::create(daemon, connection, &spec, client_of(connection)?);
+            create::create(daemon, connection, &spec, client_of(connection)?)?;
+            prune::reclaim_in_background(daemon);
+            return Ok(());
         }
         Request::Save(what) => {
             return contents::save(connection, disk(&what.name)?, what.tag.as_deref());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use uio::Backstore;
+use uio::{Backstore, Device};
 
 use super::context::Daemon;
 use super::entry::{Entry, Ring};
@@ -12,10 +12,16 @@ use crate::api::require;
 use crate::host::lio::{self, backstore::NewBackstore};
 use crate::transport::tcmu::{Pace, Worker};
 
+/// Fails while another daemon serves it.
+pub fn open(backstore: &Backstore) -> Result<Device> {
+    Ok(Device::open(backstore)?)
+}
+
 fn start_worker(
     daemon: &Daemon,
     entry: &Entry,
     backstore: &Backstore,
+    opened: Option<Device>,
     pace: Pace,
 ) -> Result<Worker> {
     if !entry.disk.state().record().has_backstore {
@@ -27,17 +33,25 @@ fn start_worker(
     if let Err(error) = lio::make_reservation_folders() {
         log::warn!("{error:#}");
     }
-    let events = daemon.events.clone();
-    Worker::start(entry.disk.clone(), backstore, pace, move || {
+    let (events, device) = (
+        daemon.events.clone(),
+        opened.map_or_else(|| open(backstore), Ok)?,
+    );
+    Worker::start(entry.disk.clone(), device, pace, move || {
         events.send(Event::RingEnded)
     })
 }
 
 /// The caller holds `daemon.tcmu`. The backstore is the disk's even if it cannot be served.
-pub fn serve(daemon: &Daemon, entry: &Entry, backstore: Backstore) -> Result<()> {
+pub fn serve(
+    daemon: &Daemon,
+    entry: &Entry,
+    backstore: Backstore,
+    opened: Option<Device>,
+) -> Result<()> {
     let (worker, outcome) = match daemon
         .pace
-        .map(|pace| start_worker(daemon, entry, &backstore, pace))
+        .map(|pace| start_worker(daemon, entry, &backstore, opened, pace))
     {
         None => (Err("no daemon runs".to_owned()), Ok(())),
         Some(Ok(worker)) => (Ok(Arc::new(worker)), Ok(())),
@@ -52,21 +66,24 @@ pub fn create(daemon: &Daemon, entry: &Entry) -> Result<Backstore> {
     let config = entry.disk.config();
     let _tcmu = daemon.tcmu.lock();
     require!(
-        !lio::backstore::is_taken(&config.name),
+        !lio::backstore::is_taken(&daemon.marks.backstore_name(&config.name)),
         AlreadyExists,
         "another backstore is named {:?}; delete it with targetcli first",
         config.name
     );
-    let backstore = lio::backstore::create(&NewBackstore {
-        name: &config.name,
-        id: &entry.disk.id,
-        cfgstring: &config.options.to_cfgstring()?,
-        size: config.size,
-        block_size: config.block_size,
-        timeout_seconds: config.timeout_seconds,
-        serial: &config.own_serial,
-    })?;
-    serve(daemon, entry, backstore.clone()).map(|()| backstore)
+    let backstore = lio::backstore::create(
+        &daemon.marks,
+        &NewBackstore {
+            name: &config.name,
+            id: &entry.disk.id,
+            cfgstring: &config.options.to_cfgstring()?,
+            size: config.size,
+            block_size: config.block_size,
+            timeout_seconds: config.timeout_seconds,
+            serial: &config.own_serial,
+        },
+    )?;
+    serve(daemon, entry, backstore.clone(), None).map(|()| backstore)
 }
 
 /// Undoes `create` while the backstore has no export, and keeps the disk.

@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::clients::Clients;
-use super::context::Daemon;
+use super::context::{Daemon, is_root};
 use super::events::{Event, Events, spawn};
-use super::{adoption, bus, links, owners, recovery, removal};
+use super::{adoption, bus, links, owners, prune, recovery, removal};
 use crate::api::{Instance, Settings, human_size, one_line, refuse, require};
 use crate::host::runtime::{self, Lock};
 use crate::host::{self, lio};
@@ -70,7 +70,10 @@ pub fn serve(settings: &Settings) -> Result<()> {
     let instance = Instance::from_environment()?;
     let limit = memory_limit(settings.limit)?;
     // Disks that never needed TCMU must come back without it.
-    if !settings.tcmu_optional && !settings.until_idle && host::entries(instance.store()).is_empty()
+    if is_root()
+        && !settings.tcmu_optional
+        && !settings.until_idle
+        && host::entries(instance.store()).is_empty()
     {
         lio::prepare()?;
     }
@@ -107,8 +110,15 @@ pub fn serve(settings: &Settings) -> Result<()> {
             leaving.leave(&format!("on {signal}"));
         }
     })?;
-    links::follow_devices(daemon.clone())?;
+    if is_root() {
+        links::follow_devices(daemon.clone())?;
+    }
+    // targetcli's disks belong to the instance that root gets without asking.
+    let wants_the_bus = is_root() && instance.is_roots_default();
     if !settings.until_idle {
+        prune::reclaim_in_background(&daemon);
+    }
+    if wants_the_bus && !settings.until_idle {
         let _ = bus::start(daemon.clone())?.recv_timeout(BUS_TIMEOUT);
     }
     let accepting = clients.clone();
@@ -119,7 +129,12 @@ pub fn serve(settings: &Settings) -> Result<()> {
         human_size(limit)
     );
     let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
-    follow_events(&daemon, &clients, &events, !settings.until_idle);
+    follow_events(
+        &daemon,
+        &clients,
+        &events,
+        wants_the_bus && settings.until_idle,
+    );
     Ok(())
 }
 
@@ -127,7 +142,7 @@ fn follow_events(
     daemon: &Arc<Daemon>,
     clients: &Clients,
     events: &Receiver<Event>,
-    mut on_the_bus: bool,
+    mut has_to_join_bus: bool,
 ) {
     for event in events {
         let handled = match event {
@@ -149,7 +164,7 @@ fn follow_events(
             Event::Progress => {
                 clients.leave_if_idle();
                 // A daemon that a command has started leaves the bus until the command waits for udev anyway.
-                if std::mem::replace(&mut on_the_bus, true) {
+                if !std::mem::take(&mut has_to_join_bus) {
                     Ok(())
                 } else {
                     bus::start(daemon.clone()).map(drop)

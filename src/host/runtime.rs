@@ -1,31 +1,21 @@
-//! An instance's folder, which is for its owner alone, and the daemon's standing on the machine.
+//! The daemon's standing on the machine: its lock, and its claim to go on when memory is short.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::mman::{MlockAllFlags, mlockall};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::{entries, kernel_version, sys, write_attribute};
+use super::folder::{make_folder, release_store};
+use super::{sys, write_attribute};
 use crate::api::Instance;
 
 /// A disk takes four descriptors, and more for ublk and NBD.
 const WANTED_DESCRIPTORS: u64 = 65536;
-
-pub fn make_folder(folder: &Path) -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)
-        .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o700)))
-        .with_context(|| format!("cannot make {}", folder.display()))
-}
 
 /// The right to the store and the backstores, for as long as this process lives or holds it.
 pub struct Lock {
@@ -36,7 +26,7 @@ pub struct Lock {
 impl Lock {
     /// None if a daemon holds it. One that is on its way out, or a command that holds it briefly, is waited for.
     pub fn take(instance: &Instance) -> Result<Option<Lock>> {
-        make_folder(instance.folder())?;
+        make_folder(instance)?;
         let path = instance.lock();
         let failed = |doing: &str| format!("cannot {doing} {}", path.display());
         let mut file = File::options()
@@ -71,9 +61,7 @@ impl Lock {
     /// Leaves nothing that suggests a daemon, and no mount unless it holds a disk.
     pub fn tidy_up(&self) {
         let _ = fs::remove_file(self.instance.socket());
-        if entries(self.instance.store()).is_empty() {
-            let _ = umount2(&self.instance.store(), MntFlags::MNT_DETACH);
-        }
+        release_store(&self.instance);
         let _ = self.file.set_len(0);
     }
 }
@@ -87,38 +75,6 @@ pub fn daemon_greets(instance: &Instance) -> bool {
         .set_read_timeout(Some(Duration::from_secs(1)))
         .is_ok()
         && std::io::Read::read(&mut socket, &mut [0]).is_ok_and(|len| len == 1)
-}
-
-/// A tmpfs of our own is not bound by the size of `/run`, and outlives the daemon.
-pub fn mount_store(instance: &Instance) -> Result<()> {
-    let store = instance.store();
-    make_folder(&store)?;
-    if fs::metadata(&store)?.dev() != fs::metadata(instance.folder())?.dev() {
-        return Ok(());
-    }
-    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC | MsFlags::MS_NOATIME;
-    let with = |options: &str| {
-        mount(
-            Some("tcmu-mem"),
-            &store,
-            Some("tmpfs"),
-            flags,
-            Some(options),
-        )
-    };
-    let usual = "size=100%,mode=0700";
-    // Asking an older kernel for noswap would put an error in its log.
-    let noswap = if kernel_version() >= (6, 4) {
-        with(&format!("{usual},noswap"))
-    } else {
-        Err(nix::errno::Errno::EINVAL)
-    };
-    noswap.or_else(|_| with(usual)).with_context(|| {
-        format!(
-            "cannot mount a tmpfs on {}; in a container, run it privileged",
-            store.display()
-        )
-    })
 }
 
 /// Lets the daemon go on when memory is short and is being freed by writing to its disks.
@@ -155,7 +111,10 @@ pub fn harden() {
         ),
     ];
     for (step, outcome) in steps {
-        if let Err(error) = outcome {
+        // Another user's daemon serves no block device, so nothing is written back to it.
+        if let Err(error) = outcome
+            && nix::unistd::geteuid().is_root()
+        {
             log::warn!("cannot {step}: {error:#}");
         }
     }

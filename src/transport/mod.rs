@@ -12,4 +12,4 @@ mod thread;
 pub mod ublk;
 
 pub use path::{Abandoned, Path};
-pub use recovery::abandoned;
+pub use recovery::marked_devices;

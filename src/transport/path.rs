@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::engine::Disk;
-use crate::host::BlockDevice;
+use crate::host::{BlockDevice, Marks};
 
 /// Dropping it leaves it for the next daemon.
 pub trait Path: Send + Sync {
@@ -44,8 +44,15 @@ pub trait Path: Send + Sync {
     fn remove(&self) -> Result<()>;
 }
 
-/// A device of ours that the kernel has kept from an earlier daemon.
+/// A device that the kernel has from another daemon: an earlier one, or another instance's.
 pub trait Abandoned: Send {
+    fn device(&self) -> BlockDevice;
+
+    fn is_made_by(&self, marks: &Marks) -> bool;
+
+    /// Whether it has no server at this moment.
+    fn is_unserved(&self) -> bool;
+
     fn leads_to(&self, disk: &Disk) -> bool;
 
     fn resume(&self, disk: &Arc<Disk>) -> Result<Arc<dyn Path>>;

@@ -1,13 +1,13 @@
-//! Finding the ublk and NBD devices that an earlier daemon has left.
+//! Finding the ublk and NBD devices that any instance has made.
 
 use super::path::Abandoned;
 use super::{nbd, ublk};
 
-pub fn abandoned() -> Vec<Box<dyn Abandoned>> {
-    let nbd = nbd::abandoned()
+pub fn marked_devices() -> Vec<Box<dyn Abandoned>> {
+    let nbd = nbd::marked()
         .into_iter()
         .map(|device| Box::new(device) as _);
-    let ublk = ublk::abandoned()
+    let ublk = ublk::marked()
         .into_iter()
         .map(|device| Box::new(device) as _);
     nbd.chain(ublk).collect()

@@ -54,6 +54,9 @@ package_of() { # MANAGER TOOL
     *:qemu-system-x86_64) echo qemu-system-x86 ;;
     dnf:*/debian-archive-keyring.gpg) echo debian-keyring ;;
     *:*/debian-archive-keyring.gpg) echo debian-archive-keyring ;;
+    apt-get:qemu-io) echo qemu-utils ;;
+    zypper:qemu-io) echo qemu-tools ;;
+    *:qemu-io) echo qemu-img ;;
     apt-get:xz) echo xz-utils ;;
     apt-get:cc) echo gcc libc6-dev ;;
     *:cc) echo gcc ;;

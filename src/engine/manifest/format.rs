@@ -39,6 +39,8 @@ pub struct Options {
     pub from: Option<PathBuf>,
     pub cache: Option<Cache>,
     pub origin: Option<Origin>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub persist: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -128,6 +128,7 @@ fn a_store_of_the_first_format_opens() {
         allow_erase: true,
         from: Some("/images/a.xz".into()),
         cache: Some(Cache::Volatile),
+        persist: false,
         origin: Some(Origin::Run),
     };
     assert_eq!(parent.config.options, options);

@@ -65,7 +65,7 @@ impl Manifest {
             name: config.name.clone(),
             size: config.size,
             block_size: config.block_size,
-            options: convert!(config.options => format::Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from; cache, origin }),
+            options: convert!(config.options => format::Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin }),
             own_serial: config.own_serial.clone(),
             timeout_seconds: config.timeout_seconds,
             phase: match &record.phase {
@@ -97,7 +97,7 @@ impl Manifest {
             name: self.name.clone(),
             size: self.size,
             block_size: check_block_size(self.block_size.into())?,
-            options: convert!(self.options => Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from; cache, origin }),
+            options: convert!(self.options => Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin }),
             own_serial: self.own_serial.clone(),
             timeout_seconds: self.timeout_seconds,
         };
@@ -150,7 +150,19 @@ impl Manifest {
     }
 }
 
+const PERSIST: &str = "persist";
+
 impl Description for Manifest {
+    const FEATURES: &[&str] = &[PERSIST];
+
+    fn requires(&self) -> Vec<&'static str> {
+        self.options
+            .persist
+            .then_some(PERSIST)
+            .into_iter()
+            .collect()
+    }
+
     fn check(&self) -> Result<(), String> {
         self.record().map(drop).map_err(|error| error.message)
     }

@@ -111,3 +111,25 @@ fn a_passing_failure_that_the_first_release_has_stored_is_over() {
         Phase::Failed("its image is gone".into())
     );
 }
+
+#[test]
+fn a_persistent_disk_requires_its_feature() {
+    let test = TestDisk::with(
+        1 << 20,
+        Options {
+            persist: true,
+            ..Options::default()
+        },
+    );
+    let text = fs::read_to_string(
+        test.folder
+            .path()
+            .join(format!("{0}/{0}.json", test.disk.id)),
+    )
+    .unwrap();
+    assert!(
+        text.starts_with(r#"{"format":2,"requires":["persist"],"#),
+        "{text}"
+    );
+    assert!(reopen(&test).config.options.persist);
+}

@@ -1,6 +1,7 @@
 //! Making and removing `user:mem` backstores, and the mark that ties one to its store.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -8,29 +9,79 @@ use uio::{Backstore, CORE};
 
 use super::{make_first_free, make_folder, prefer_targetcli_dbroot, remove};
 use crate::api::SUBTYPE;
-use crate::host::{entries, file_name, read_attribute, write_attribute};
+use crate::host::{Mark, Marks, entries, file_name, read_attribute, write_attribute};
 
 /// `udev_path` is free for us to use, and targetcli does not save it: a restored backstore is unmarked.
 const MARK_FILE: &str = "udev_path";
-const MARK_PREFIX: &str = "tcmu-mem:";
+/// Of any instance but the main one. The first release would take over a `mem` backstore of theirs.
+pub const TAGGED_SUBTYPE: &str = "mem-other";
+const SUBTYPES: [&str; 2] = [SUBTYPE, TAGGED_SUBTYPE];
 /// targetcli wants an HBA for each backstore, and counts its own from 0.
-const FIRST_HBA: u32 = 4096;
+const MAIN_HBAS: Range<u32> = 4096..u32::MAX;
+const TAGGED_HBAS: Range<u32> = 1024..4096;
 const MAX_TRANSFER_BYTES: u32 = 1 << 20;
 /// The ring is kernel memory, and 1 MiB holds thousands of commands. Large blocks in the data area
 /// save the kernel work on large transfers.
 const TUNING: &str = "cmd_ring_size_mb=1,data_pages_per_blk=32,nl_reply_supported=-1";
 
-fn id_in(mark: &str) -> Option<String> {
-    mark.trim().strip_prefix(MARK_PREFIX).map(str::to_owned)
+/// None if the backstore is new.
+pub fn mark_of(folder: &Path) -> Option<Mark> {
+    Mark::parse(&read_attribute(folder.join(MARK_FILE))?)
 }
 
-/// The id of the disk that a backstore leads to. None if it is new.
-pub fn mark_of(backstore: &Backstore) -> Result<Option<String>> {
-    Ok(id_in(&backstore.read(MARK_FILE)?))
+pub fn mark(folder: &Path, marks: &Marks, id: &str) -> Result<()> {
+    write_attribute(folder.join(MARK_FILE), &marks.mark(id))
 }
 
-pub fn mark(folder: &Path, id: &str) -> Result<()> {
-    write_attribute(folder.join(MARK_FILE), &format!("{MARK_PREFIX}{id}"))
+pub fn has_our_subtype(backstore: &Backstore) -> bool {
+    SUBTYPES.contains(&backstore.subtype.as_str())
+}
+
+/// Those of every instance, and those that nobody has marked yet.
+pub fn enabled() -> Vec<Backstore> {
+    let minors = entries("/sys/class/uio")
+        .into_iter()
+        .filter_map(|path| file_name(&path).strip_prefix("uio")?.parse().ok());
+    let mut found: Vec<_> = minors
+        .filter_map(Backstore::at_minor)
+        .filter(has_our_subtype)
+        .collect();
+    found.sort_by_key(|backstore| backstore.minor);
+    found
+}
+
+/// The folders of those, and of the marked ones that were never enabled.
+pub fn all_of_ours() -> BTreeSet<PathBuf> {
+    marked()
+        .into_values()
+        .chain(enabled().iter().map(Backstore::folder))
+        .collect()
+}
+
+/// Only one process at a time can open its UIO device.
+pub fn is_unserved(backstore: &Backstore) -> bool {
+    std::fs::File::open(format!("/dev/uio{}", backstore.minor)).is_ok()
+}
+
+fn hba_numbers(marks: &Marks) -> Range<u32> {
+    if marks.tag().is_none() {
+        MAIN_HBAS
+    } else {
+        TAGGED_HBAS
+    }
+}
+
+fn hba_number(hba: &Path) -> Option<u32> {
+    file_name(hba).strip_prefix("user_")?.parse().ok()
+}
+
+/// Those under the numbers of any instance that have no backstore.
+pub fn empty_hbas() -> Vec<PathBuf> {
+    let mut hbas = entries(CORE);
+    hbas.retain(|hba| {
+        hba_number(hba) >= Some(TAGGED_HBAS.start) && !entries(hba).iter().any(|path| path.is_dir())
+    });
+    hbas
 }
 
 fn user_backstores() -> impl Iterator<Item = PathBuf> {
@@ -43,7 +94,7 @@ fn user_backstores() -> impl Iterator<Item = PathBuf> {
 /// The folder of every marked backstore, enabled or not, by its disk's id.
 pub fn marked() -> HashMap<String, PathBuf> {
     user_backstores()
-        .filter_map(|folder| Some((id_in(&read_attribute(folder.join(MARK_FILE))?)?, folder)))
+        .filter_map(|folder| Some((mark_of(&folder)?.id, folder)))
         .collect()
 }
 
@@ -55,6 +106,7 @@ pub fn is_taken(name: &str) -> bool {
 }
 
 pub struct NewBackstore<'a> {
+    /// The disk's.
     pub name: &'a str,
     /// What to mark it with.
     pub id: &'a str,
@@ -66,7 +118,7 @@ pub struct NewBackstore<'a> {
 }
 
 /// Makes and enables a backstore. On failure nothing is left.
-pub fn create(new: &NewBackstore) -> Result<Backstore> {
+pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
     let &NewBackstore {
         id,
         cfgstring,
@@ -76,19 +128,20 @@ pub fn create(new: &NewBackstore) -> Result<Backstore> {
     } = new;
     prefer_targetcli_dbroot();
     let hba = make_first_free(
-        (FIRST_HBA..).map(|number| Path::new(CORE).join(format!("user_{number}"))),
+        hba_numbers(marks).map(|number| Path::new(CORE).join(format!("user_{number}"))),
     )?;
-    let folder = hba.join(new.name);
+    let folder = hba.join(marks.backstore_name(new.name));
+    let subtype = SUBTYPES[usize::from(marks.tag().is_some())];
     let set_up = || {
         make_folder(&folder)?;
-        mark(&folder, id)?;
+        mark(&folder, marks, id)?;
         let geometry = format!(
             "dev_size={size},hw_block_size={block_size},hw_max_sectors={}",
             MAX_TRANSFER_BYTES / block_size
         );
         write_attribute(
             folder.join("control"),
-            &format!("dev_config={SUBTYPE}/{cfgstring},{geometry},{TUNING}"),
+            &format!("dev_config={subtype}/{cfgstring},{geometry},{TUNING}"),
         )?;
         write_attribute(
             folder.join("attrib/cmd_time_out"),
@@ -96,7 +149,7 @@ pub fn create(new: &NewBackstore) -> Result<Backstore> {
         )?;
         write_attribute(folder.join("enable"), "1")?;
         write_attribute(folder.join("wwn/vpd_unit_serial"), new.serial)?;
-        uio::scan(SUBTYPE)
+        uio::scan(subtype)
             .into_iter()
             .find(|backstore| backstore.folder() == folder)
             .context("the new backstore has no UIO device")
@@ -105,12 +158,12 @@ pub fn create(new: &NewBackstore) -> Result<Backstore> {
 }
 
 /// Removes what a kill can leave under our HBA numbers: an empty HBA, or a backstore that is only a folder.
-pub fn remove_unfinished() {
-    let number = |hba: &Path| file_name(hba).strip_prefix("user_")?.parse::<u32>().ok();
-    for hba in entries(CORE) {
-        if number(&hba) < Some(FIRST_HBA) {
-            continue;
-        }
+/// The instances with a tag share their numbers, so theirs are left to `prune`.
+pub fn remove_unfinished(marks: &Marks) {
+    let is_ours = |hba: &PathBuf| {
+        marks.tag().is_none() && hba_number(hba).is_some_and(|number| MAIN_HBAS.contains(&number))
+    };
+    for hba in entries(CORE).into_iter().filter(is_ours) {
         for folder in entries(&hba) {
             if read_attribute(folder.join("attrib/dev_config")).as_deref() == Some("") {
                 let _ = delete(&folder);

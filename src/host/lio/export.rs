@@ -7,7 +7,9 @@ use anyhow::Result;
 use uio::CORE;
 
 use super::{TARGET, iscsi, loopback, remove};
-use crate::host::{BlockDevice, Helper, Task, entries, file_name, read_attribute, write_attribute};
+use crate::host::{
+    BlockDevice, Helper, Marks, Task, entries, file_name, read_attribute, write_attribute,
+};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Export {
@@ -162,15 +164,29 @@ impl Export {
     }
 }
 
-fn remove_if_ours_and_empty(target: &Path) -> Result<()> {
+/// Whether some instance has made the target, and it leads to no backstore.
+fn is_ours_and_empty(target: &Path) -> bool {
     let name = file_name(target);
-    let groups: Vec<_> = named(target, "tpgt_").collect();
-    let luns = || groups.iter().flat_map(|group| entries(group.join("lun")));
-    if !(name.starts_with(loopback::WWN_PREFIX) || name.starts_with(iscsi::IQN_PREFIX))
-        || luns().any(|lun| links_in(&lun).next().is_some())
-    {
+    let mut luns = named(target, "tpgt_").flat_map(|group| entries(group.join("lun")));
+    loopback::WWN_PREFIXES
+        .iter()
+        .chain([&iscsi::IQN_PREFIX])
+        .any(|prefix| name.starts_with(prefix))
+        && luns.all(|lun| links_in(&lun).next().is_none())
+}
+
+/// Of every instance.
+pub fn empty_targets() -> Vec<PathBuf> {
+    targets()
+        .filter(|target| is_ours_and_empty(target))
+        .collect()
+}
+
+pub fn remove_if_ours_and_empty(target: &Path) -> Result<()> {
+    if !is_ours_and_empty(target) {
         return Ok(());
     }
+    let groups: Vec<_> = named(target, "tpgt_").collect();
     for group in &groups {
         // Ends the sessions of an iSCSI target. tcm_loop has no such file.
         let _ = write_attribute(group.join("enable"), "0");
@@ -191,8 +207,12 @@ fn remove_if_ours_and_empty(target: &Path) -> Result<()> {
 }
 
 /// Removes the targets of ours that a kill, or targetcli's deletion of a backstore, has left without a LUN.
-pub fn remove_empty_targets() {
-    for target in targets() {
+pub fn remove_empty_targets(marks: &Marks) {
+    let is_own = |target: &PathBuf| {
+        loopback::is_made_by(target, marks)
+            || file_name(target).starts_with(&iscsi::iqn_prefix(marks))
+    };
+    for target in targets().filter(is_own) {
         if let Err(error) = remove_if_ours_and_empty(&target) {
             log::warn!("{error:#}");
         }

@@ -1,16 +1,22 @@
 //! A path to a backstore over iSCSI: a target of its own with one LUN.
 
-use std::net::UdpSocket;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
-use super::{Export, fabric, link, make_first_free, make_folder};
-use crate::api::IscsiAccess;
-use crate::host::write_attribute;
+use super::{Export, fabric, link, make_first_free, make_folder, portal};
+use crate::api::{IscsiAccess, parse_iqn};
+use crate::host::{Marks, write_attribute};
 
 /// `.invalid` is nobody's domain.
-pub const IQN_PREFIX: &str = "iqn.2026-12.invalid.tcmu-mem:";
+pub const IQN_PREFIX: &str = "iqn.2026-12.invalid.tcmu-mem";
+
+pub(super) fn iqn_prefix(marks: &Marks) -> String {
+    marks.tag().map_or_else(
+        || format!("{IQN_PREFIX}:"),
+        |tag| format!("{IQN_PREFIX}.{tag}:"),
+    )
+}
 
 fn write_credentials(access: &IscsiAccess, folder: &Path) -> Result<()> {
     let Some((user, secret)) = &access.chap else {
@@ -22,22 +28,20 @@ fn write_credentials(access: &IscsiAccess, folder: &Path) -> Result<()> {
 
 /// The target's name holds the disk's name and some of its id, so that it is the same after a replug and
 /// differs between machines. On failure nothing is left.
-pub fn export(backstore: &Path, name: &str, id: &str, access: &IscsiAccess) -> Result<Export> {
-    let portal = access.portal();
-    // LIO itself takes any address, and would then be out of everyone's reach.
-    let mut any_port = portal;
-    any_port.set_port(0);
-    ensure!(
-        UdpSocket::bind(any_port).is_ok(),
-        "cannot listen on {portal}: the address is not this machine's; choose another with --portal"
-    );
+pub fn export(
+    marks: &Marks,
+    backstore: &Path,
+    name: &str,
+    id: &str,
+    access: &IscsiAccess,
+) -> Result<Export> {
+    let (portal, prefix) = (portal::choose(access)?, iqn_prefix(marks));
     let fabric = fabric("iscsi", "iscsi_target_mod", "iSCSI target")?;
     let name = name
         .to_ascii_lowercase()
         .replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-    let target = make_first_free(
-        (1..).map(|path| fabric.join(format!("{IQN_PREFIX}{name}.{id:.8}.{path}"))),
-    )?;
+    let target =
+        make_first_free((1..).map(|path| fabric.join(format!("{prefix}{name}.{id:.8}.{path}"))))?;
     let export = Export {
         backstore: backstore.to_owned(),
         group: target.join("tpgt_1"),
@@ -61,25 +65,16 @@ pub fn export(backstore: &Path, name: &str, id: &str, access: &IscsiAccess) -> R
             )?;
         }
         write_credentials(access, group)?;
-        for acl in access
-            .allow
-            .iter()
-            .collect::<std::collections::BTreeSet<_>>()
-            .into_iter()
-            .map(|iqn| group.join("acls").join(iqn))
-        {
+        let allowed = access.allow.iter().map(|iqn| parse_iqn(iqn));
+        for iqn in allowed.collect::<Result<std::collections::BTreeSet<_>, _>>()? {
+            let acl = group.join("acls").join(iqn);
             make_folder(&acl)?;
             make_folder(&acl.join("lun_0"))?;
             link(&export.lun_folder(), &acl.join("lun_0/disk"))?;
             write_credentials(access, &acl)?;
         }
         std::fs::create_dir(group.join("np").join(portal.to_string()))
-            .ok()
-            .with_context(|| {
-                format!(
-                    "cannot listen on {portal}: the port is taken; choose another with --portal"
-                )
-            })?;
+            .map_err(|_| portal::taken(portal))?;
         write_attribute(group.join("enable"), "1")
     };
     set_up()

@@ -5,18 +5,39 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{Export, fabric, make_first_free, make_folder};
-use crate::host::{Helper, Task, load_module, random_hex, write_attribute};
+use crate::host::{
+    Helper, Marks, Task, file_name, load_module, random_hex, read_attribute, write_attribute,
+};
 
 pub const FABRIC: &str = "loopback";
-/// LIO's company id, as targetcli insists, and three digits by which we know our own targets.
-pub const WWN_PREFIX: &str = "naa.5001405e3e";
+/// LIO's company id, as targetcli insists, and three digits by which we know our own targets: those of
+/// the main instance, and those of the others.
+pub const WWN_PREFIXES: [&str; 2] = ["naa.5001405e3e", "naa.5001405e3f"];
+
+/// A name has no room for an instance's tag beside enough random digits, so the initiator's name has the tag.
+fn nexus_of(tag: &str) -> String {
+    format!("{}{tag:0>6}", WWN_PREFIXES[1])
+}
+
+pub(super) fn is_made_by(target: &Path, marks: &Marks) -> bool {
+    match marks.tag() {
+        None => file_name(target).starts_with(WWN_PREFIXES[0]),
+        Some(tag) => read_attribute(target.join("tpgt_1/nexus")) == Some(nexus_of(tag)),
+    }
+}
 
 /// Returns once the kernel has scanned the LUN, which needs the backstore to be served. The block device
 /// follows a moment later. On failure nothing is left.
-pub fn export(backstore: &Path) -> Result<Export> {
+pub fn export(marks: &Marks, backstore: &Path) -> Result<Export> {
     let fabric = fabric(FABRIC, "tcm_loop", "tcm_loop")?;
     load_module("sd_mod", "SCSI disk driver")?;
-    let wwn = || format!("{WWN_PREFIX}{}", random_hex(6));
+    let wwn = || {
+        format!(
+            "{}{}",
+            WWN_PREFIXES[usize::from(marks.tag().is_some())],
+            random_hex(6)
+        )
+    };
     let target = make_first_free(std::iter::repeat_with(|| fabric.join(wwn())))?;
     let export = Export {
         backstore: backstore.to_owned(),
@@ -25,7 +46,10 @@ pub fn export(backstore: &Path) -> Result<Export> {
     };
     let set_up = || {
         make_folder(&export.group)?;
-        write_attribute(export.group.join("nexus"), &wwn())?;
+        write_attribute(
+            export.group.join("nexus"),
+            &marks.tag().map_or_else(wwn, nexus_of),
+        )?;
         make_folder(&export.lun_folder())?;
         Task::Link {
             original: backstore.to_owned(),

@@ -4,6 +4,7 @@ pub mod backstore;
 mod export;
 pub mod iscsi;
 pub mod loopback;
+mod portal;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -12,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 
-pub use export::{Export, remove_empty_targets};
+pub use export::{Export, empty_targets, remove_empty_targets, remove_if_ours_and_empty};
 
 use crate::host::{entries, load_module, read_attribute, write_attribute};
 

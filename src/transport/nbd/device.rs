@@ -2,6 +2,7 @@
 //!
 //! The kernel keeps the device while no daemon runs, and its backend's name says which disk it is a path to.
 
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,12 +14,11 @@ use super::netlink;
 use super::task::Resize;
 use super::transmission::Terms;
 use crate::engine::Disk;
-use crate::host::{BlockDevice, Helper, entries, file_name, load_module};
+use crate::host::{BlockDevice, Helper, Mark, Marks, entries, file_name, load_module};
 use crate::transport::alarm::Alarm;
 use crate::transport::path::{self, Path};
 use crate::transport::thread::{Queues, spawn_queue};
 
-const MARK_PREFIX: &str = "tcmu-mem:";
 /// The kernel sends a dead daemon's requests again only at their timeout, so this is the pause of a restart.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const KERNEL_DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,8 +29,13 @@ fn block_device(index: u32) -> BlockDevice {
     BlockDevice(format!("nbd{index}"))
 }
 
-fn mark_of(disk: &Disk) -> String {
-    format!("{MARK_PREFIX}{}", disk.id)
+fn bears(index: u32, mark: &str) -> bool {
+    block_device(index).attribute("backend").as_deref() == Some(mark)
+}
+
+/// The kernel has a hardware queue for each socket that it uses, which is at most one for each CPU.
+fn count_sockets(index: u32) -> usize {
+    entries(block_device(index).sysfs().join("mq")).len()
 }
 
 fn set_timeout(index: u32, timeout: Duration) -> Result<()> {
@@ -52,48 +57,83 @@ pub struct Device {
     sockets: Queues,
 }
 
-/// A device that an earlier daemon has left.
-pub struct Abandoned(u32);
+pub struct Abandoned {
+    index: u32,
+    backend: String,
+    mark: Mark,
+}
 
-pub fn abandoned() -> Vec<Abandoned> {
-    let indexes = entries("/sys/block")
-        .into_iter()
-        .filter_map(|path| file_name(&path).strip_prefix("nbd")?.parse().ok());
-    indexes
-        .filter(|&index| {
-            block_device(index)
-                .attribute("backend")
-                .is_some_and(|mark| mark.starts_with(MARK_PREFIX))
+pub fn marked() -> Vec<Abandoned> {
+    let found = |path: std::path::PathBuf| {
+        let index = file_name(&path).strip_prefix("nbd")?.parse().ok()?;
+        let backend = block_device(index).attribute("backend")?;
+        Some(Abandoned {
+            index,
+            mark: Mark::parse(&backend)?,
+            backend,
         })
-        .map(Abandoned)
+    };
+    entries("/sys/block")
+        .into_iter()
+        .filter_map(found)
         .collect()
 }
 
 impl path::Abandoned for Abandoned {
+    fn device(&self) -> BlockDevice {
+        block_device(self.index)
+    }
+
+    fn is_made_by(&self, marks: &Marks) -> bool {
+        marks.has_made(&self.mark)
+    }
+
+    /// The kernel keeps a new socket only in the place of a dead one, and closes any other.
+    fn is_unserved(&self) -> bool {
+        let offer = |_| {
+            let (mut ours, theirs) = Socket::pair().ok()?;
+            netlink::reconnect(self.index, &self.backend, theirs).ok()?;
+            ours.set_nonblocking(true).ok()?;
+            (!matches!(ours.read(&mut [0]), Ok(0))).then_some(ours)
+        };
+        (0..count_sockets(self.index))
+            .map(offer)
+            .collect::<Option<Vec<_>>>()
+            .is_some()
+    }
+
     fn leads_to(&self, disk: &Disk) -> bool {
-        block_device(self.0).attribute("backend") == Some(mark_of(disk))
+        self.mark.id == disk.id
     }
 
     fn resume(&self, disk: &Arc<Disk>) -> Result<Arc<dyn Path>> {
-        // The kernel has a hardware queue for each socket that it uses, which is at most one for each CPU.
-        let sockets = entries(block_device(self.0).sysfs().join("mq"))
-            .into_iter()
-            .map(|_| None);
-        Ok(Arc::new(Device::serve(disk, self.0, sockets)?))
+        let sockets = (0..count_sockets(self.index)).map(|_| None);
+        Ok(Arc::new(Device::serve(
+            disk,
+            self.index,
+            &self.backend,
+            sockets,
+        )?))
     }
 
     fn remove(&self) -> Result<()> {
-        netlink::disconnect(self.0)
+        Device {
+            index: self.index,
+            mark: self.backend.clone(),
+            sockets: Queues::default(),
+        }
+        .remove()
     }
 }
 
 impl Device {
-    pub fn create(disk: &Arc<Disk>, sockets: u8) -> Result<Device> {
+    pub fn create(marks: &Marks, disk: &Arc<Disk>, sockets: u8) -> Result<Device> {
         load_module("nbd", "NBD client")?;
         let (ours, theirs): (Vec<_>, Vec<_>) =
             (0..sockets).map(|_| socket_pair()).collect::<Result<_>>()?;
-        let index = netlink::connect(&disk.config(), &mark_of(disk), &theirs)?;
-        let device = Device::serve(disk, index, ours.into_iter().map(Some))
+        let mark = marks.mark(&disk.id);
+        let index = netlink::connect(&disk.config(), &mark, &theirs)?;
+        let device = Device::serve(disk, index, &mark, ours.into_iter().map(Some))
             .inspect_err(|_| drop(netlink::disconnect(index)))?;
         // The default cuts large transfers into pieces of 128 KiB.
         let _ = block_device(index).tune(&[("max_sectors_kb", "1024")]);
@@ -104,30 +144,30 @@ impl Device {
     fn serve(
         disk: &Arc<Disk>,
         index: u32,
+        mark: &str,
         sockets: impl Iterator<Item = Option<Socket>>,
     ) -> Result<Device> {
         let queues = Queues::default();
         for socket in sockets {
             let (disk, alarm) = (disk.clone(), Alarm::for_changes_of(disk)?);
-            let own_alarm = alarm.clone();
-            let serve = move || keep_connected(&disk, index, socket, &own_alarm);
+            let (own_alarm, mark) = (alarm.clone(), mark.to_owned());
+            let serve = move || keep_connected(&disk, index, &mark, socket, &own_alarm);
             queues.add(alarm, spawn_queue(&format!("nbd{index}"), serve)?);
         }
         Ok(Device {
             index,
-            mark: mark_of(disk),
+            mark: mark.to_owned(),
             sockets: queues,
         })
     }
 }
 
 /// Returns when the device has been disconnected, by us or by anyone.
-fn keep_connected(disk: &Disk, index: u32, mut socket: Option<Socket>, alarm: &Alarm) {
-    let mark = mark_of(disk);
-    while !alarm.is_stopping() && block_device(index).attribute("backend").as_ref() == Some(&mark) {
+fn keep_connected(disk: &Disk, index: u32, mark: &str, mut socket: Option<Socket>, alarm: &Alarm) {
+    while !alarm.is_stopping() && bears(index, mark) {
         let reconnect = || {
             socket_pair()
-                .and_then(|(ours, theirs)| netlink::reconnect(index, &mark, theirs).map(|()| ours))
+                .and_then(|(ours, theirs)| netlink::reconnect(index, mark, theirs).map(|()| ours))
         };
         let Ok(socket) = socket.take().map_or_else(reconnect, Ok) else {
             return;
@@ -166,7 +206,7 @@ impl Path for Device {
     }
 
     fn is_gone(&self) -> bool {
-        self.sockets.have_ended()
+        self.sockets.have_ended() || !bears(self.index, &self.mark)
     }
 
     fn grow(&self, size: u64) -> Result<()> {
@@ -189,7 +229,7 @@ impl Path for Device {
     fn remove(&self) -> Result<()> {
         self.sockets.stop();
         // Its number may be another server's by now.
-        if block_device(self.index).attribute("backend").as_ref() == Some(&self.mark) {
+        if bears(self.index, &self.mark) {
             netlink::disconnect(self.index)?;
             let _ = set_timeout(self.index, KERNEL_DEFAULT_TIMEOUT);
         }

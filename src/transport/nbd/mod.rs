@@ -13,6 +13,6 @@ mod tests;
 mod transmission;
 mod wire;
 
-pub use device::{Device, abandoned};
+pub use device::{Device, marked};
 pub use listener::Listener;
 pub use task::Resize;

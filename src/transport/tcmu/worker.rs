@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use uio::{Backstore, Device, Polling, Priority, Wake, Waker};
+use uio::{Device, Polling, Priority, Wake, Waker};
 
 use super::identity::timeout_of;
 use super::queue::{Batch, Queue};
@@ -49,12 +49,12 @@ impl Worker {
     /// `ended` runs when the thread ends by itself, as it does when the backstore is deleted.
     pub fn start(
         disk: Arc<Disk>,
-        backstore: &Backstore,
+        mut device: Device,
         pace: Pace,
         ended: impl FnOnce() + Send + 'static,
     ) -> Result<Worker> {
+        let backstore = &device.backstore().clone();
         let optimal_transfer_blocks = backstore.geometry()?.max_transfer_blocks;
-        let mut device = Device::open(backstore)?;
         let signals = Arc::new(Signals {
             waker: device.waker(),
             stop: AtomicBool::new(false),

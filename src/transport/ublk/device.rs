@@ -11,18 +11,16 @@ use anyhow::{Context, Result};
 
 use super::abi::{self, DeviceInfo};
 use super::control::Control;
+use super::mark::Mark;
 use super::task::Task;
 use super::worker::Worker;
 use crate::api::refuse;
 use crate::engine::Disk;
-use crate::host::{BlockDevice, Helper, entries, file_name};
+use crate::host::{BlockDevice, Helper, Marks, entries, file_name};
 use crate::transport::alarm::Alarm;
 use crate::transport::path::{self, Path};
 use crate::transport::thread::{Queues, spawn_queue};
 
-/// The top of a mark tells our devices from other servers'. The rest is from the disk's id.
-const MARK_SIGNATURE: u64 = 0x7C3E << 48;
-const MARK_ID_DIGITS: usize = 12;
 const SETTINGS: [(&str, &str); 3] = [
     // When a killed daemon held every tag of a queue, the kernel notices only at a request's timeout.
     // For a live daemon a timeout has no effect.
@@ -33,13 +31,8 @@ const SETTINGS: [(&str, &str); 3] = [
     ("iostats", "0"),
 ];
 
-fn mark_of(disk: &Disk) -> u64 {
-    MARK_SIGNATURE
-        | disk
-            .id
-            .get(..MARK_ID_DIGITS)
-            .and_then(|digits| u64::from_str_radix(digits, 16).ok())
-            .unwrap_or(0)
+fn block_device(number: u32) -> BlockDevice {
+    BlockDevice(format!("ublkb{number}"))
 }
 
 pub struct Device {
@@ -48,10 +41,9 @@ pub struct Device {
     queues: Queues,
 }
 
-/// A device that an earlier daemon has left.
 pub struct Abandoned(DeviceInfo);
 
-pub fn abandoned() -> Vec<Abandoned> {
+pub fn marked() -> Vec<Abandoned> {
     let numbers: Vec<u32> = entries("/sys/class/ublk-char")
         .iter()
         .filter_map(|path| file_name(path).strip_prefix("ublkc")?.parse().ok())
@@ -63,14 +55,26 @@ pub fn abandoned() -> Vec<Abandoned> {
         .into_iter()
         .filter_map(|number| control.info(number).ok());
     devices
-        .filter(|info| info.mark >> 48 == MARK_SIGNATURE >> 48)
+        .filter(|info| Mark(info.mark).is_of_any_instance())
         .map(Abandoned)
         .collect()
 }
 
 impl path::Abandoned for Abandoned {
+    fn device(&self) -> BlockDevice {
+        block_device(self.0.number)
+    }
+
+    fn is_made_by(&self, marks: &Marks) -> bool {
+        Mark(self.0.mark).is_made_by(marks)
+    }
+
+    fn is_unserved(&self) -> bool {
+        matches!(self.0.state, abi::STATE_DEAD | abi::STATE_QUIESCED)
+    }
+
     fn leads_to(&self, disk: &Disk) -> bool {
-        self.0.mark == mark_of(disk) && self.0.state != abi::STATE_DEAD
+        Mark(self.0.mark).leads_to(&disk.id) && self.0.state != abi::STATE_DEAD
     }
 
     fn resume(&self, disk: &Arc<Disk>) -> Result<Arc<dyn Path>> {
@@ -92,9 +96,9 @@ impl path::Abandoned for Abandoned {
 }
 
 impl Device {
-    pub fn create(disk: &Arc<Disk>) -> Result<Device> {
+    pub fn create(marks: &Marks, disk: &Arc<Disk>) -> Result<Device> {
         let mut control = Control::open()?;
-        let info = control.add(&disk.config(), mark_of(disk))?;
+        let info = control.add(&disk.config(), Mark::new(marks, &disk.id).0)?;
         let device =
             Device::serve(disk, &info).inspect_err(|_| drop(control.delete(info.number)))?;
         let started = Task::Start {
@@ -102,14 +106,10 @@ impl Device {
             pid: std::process::id(),
         }
         .run();
-        let tuned = started.and_then(|()| device.block_device().tune(&SETTINGS));
+        let tuned = started.and_then(|()| block_device(device.number).tune(&SETTINGS));
         tuned
             .inspect_err(|_| drop(device.remove()))
             .map(|()| device)
-    }
-
-    fn block_device(&self) -> BlockDevice {
-        BlockDevice(format!("ublkb{}", self.number))
     }
 
     /// No queue speaks to the kernel unless all can: it would wait for ever for the missing one.
@@ -162,11 +162,11 @@ impl Path for Device {
     }
 
     fn address(&self) -> String {
-        self.block_device().path()
+        block_device(self.number).path()
     }
 
     fn device(&self) -> Option<BlockDevice> {
-        Some(self.block_device())
+        Some(block_device(self.number))
     }
 
     fn is_gone(&self) -> bool {

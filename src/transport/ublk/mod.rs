@@ -3,6 +3,7 @@
 mod abi;
 mod control;
 mod device;
+mod mark;
 #[cfg(test)]
 pub mod mock;
 mod queue;
@@ -10,5 +11,5 @@ mod task;
 mod uring;
 mod worker;
 
-pub use device::{Device, abandoned};
+pub use device::{Device, marked};
 pub use task::Task;
