@@ -18,7 +18,7 @@ use super::protocol::Request;
 /// The one argument of a process that starts a daemon. It closes its standard error once the daemon
 /// listens. The lines there are warnings, or with this prefix an error.
 pub const LAUNCH_ARGUMENT: &str = "--launch";
-const ERROR_PREFIX: &str = "tcmu-mem: ";
+pub const ERROR_PREFIX: &str = "tcmu-mem: ";
 pub const CHAP_SECRET_VARIABLE: &str = "TCMU_MEM_CHAP_SECRET";
 /// Long enough for a daemon to reopen a thousand disks.
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -20,7 +20,7 @@ mod transport;
 mod values;
 
 pub use cfgstring::{CFGSTRING_HELP, SUBTYPE};
-pub use client::{CHAP_SECRET_VARIABLE, Client, LAUNCH_ARGUMENT};
+pub use client::{CHAP_SECRET_VARIABLE, Client, ERROR_PREFIX, LAUNCH_ARGUMENT};
 pub use connection::{Connection, Frame};
 pub use error::{Error, ErrorKind, Result, usage_line};
 pub(crate) use error::{error, refuse, require};

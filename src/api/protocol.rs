@@ -3,7 +3,7 @@
 //! | Version | Has |
 //! |---|---|
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
-//! | 2 | The hello, errors with a kind, warnings, and the option `persist` |
+//! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -128,6 +128,12 @@ pub enum Request {
         name: String,
         force: bool,
     },
+    /// Gives a user the nodes of the disks that go with the process that asks.
+    GrantOwned {
+        uid: u32,
+    },
+    /// Those disks outlive that process from now on, and their nodes are root's again.
+    KeepOwned,
 }
 
 impl Request {
@@ -135,6 +141,7 @@ impl Request {
     pub fn needs_protocol(&self) -> u32 {
         match self {
             Request::Create(spec) if spec.options.persist => 2,
+            Request::GrantOwned { .. } | Request::KeepOwned => 2,
             _ => FIRST_PROTOCOL,
         }
     }

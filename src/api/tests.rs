@@ -32,6 +32,8 @@ const VERSION_1: &[&str] = &[
 /// Those that only a later version has.
 const VERSION_2: &[&str] = &[
     r#"{"Create":{"name":"d","size":512,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"persist":true,"origin":null},"contents":"Empty","way":"Ublk","paths":1,"faults":[],"owned":false}}"#,
+    r#"{"GrantOwned":{"uid":1}}"#,
+    r#""KeepOwned""#,
 ];
 
 /// What the daemon makes of these lines, and what it sends after its greeting if it then warns and fails.

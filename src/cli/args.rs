@@ -231,6 +231,12 @@ pub struct RunArgs {
     /// Number of disks
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=1000))]
     pub count: u16,
+    /// Run the command as this user or uid, who owns the device nodes for that time
+    #[arg(long, value_name = "USER")]
+    pub user: Option<String>,
+    /// Keep the disks if the command fails, and print their names
+    #[arg(long)]
+    pub keep_on_failure: bool,
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
 }

@@ -29,7 +29,12 @@ pub struct InProcess {
 
 pub fn main(in_process: &InProcess) -> Result<ExitCode> {
     let mistake = match Cli::try_parse() {
-        Ok(cli) => return execute(cli.command, in_process),
+        Ok(cli) => {
+            let outcome = execute(cli.command, in_process);
+            // The daemon does not see the nodes that commands have made in another `/dev`.
+            crate::host::nodes::refresh();
+            return outcome;
+        }
         Err(error)
             if !error.use_stderr()
                 || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
@@ -78,7 +83,7 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
                 name: name.clone(),
                 transport: transport.describe()?,
             };
-            list::paths(&name, ask(&request)?, json)?
+            list::paths(&name, create::with_nodes(ask(&request)?)?, json)?
         }
         Command::Prune { dry_run } => (in_process.prune)(dry_run, &mut |name| print_lines([name]))?,
         Command::Detach { name, device } => ask(&Request::Detach { name, device })?,

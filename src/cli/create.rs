@@ -13,6 +13,7 @@ use crate::api::{
     CHAP_SECRET_VARIABLE, Connection, DiskOrSnapshot, DiskSpec, Error, ErrorKind, Frame,
     IscsiAccess, Origin, Request, Source, Transport, error,
 };
+use crate::host::BlockDevice;
 use crate::image::Image;
 
 const DEFAULT_NBD_SOCKETS: u8 = 2;
@@ -129,7 +130,17 @@ pub fn create(mut spec: DiskSpec) -> Result<Vec<String>> {
     let created = converse(&mut connection, spec, image);
     // The daemon has cleaned up after a failure by the time that it hangs up.
     connection.close();
-    created
+    created.and_then(with_nodes)
+}
+
+/// This process's `/dev` need not be the daemon's.
+pub fn with_nodes(paths: Vec<String>) -> Result<Vec<String>> {
+    for device in paths.iter().filter_map(|path| BlockDevice::at(path)) {
+        device
+            .make_nodes()
+            .with_context(|| format!("the disk is attached as {}", device.0))?;
+    }
+    Ok(paths)
 }
 
 fn converse(

@@ -4,6 +4,8 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::geteuid;
 use serde::Serialize;
 
 use super::connect::client;
@@ -13,6 +15,9 @@ use crate::host::{self, BUS_POLICY_FILE, can_load, entries, read_attribute};
 
 const POLICY_FOLDERS: [&str; 2] = ["/etc/dbus-1/system.d", "/usr/share/dbus-1/system.d"];
 const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
+const CAP_SYS_MODULE: u32 = 16;
+const CAP_SYS_ADMIN: u32 = 21;
+const CAP_MKNOD: u32 = 27;
 const MORE_MODULES: &str = "install the kernel's extra modules (linux-modules-extra on Ubuntu), or boot a distribution's stock kernel";
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
@@ -64,16 +69,103 @@ impl Check {
 }
 
 fn module(name: &str, purpose: &str, lack: Outcome) -> Check {
-    Check::ok(name, format!("available, for {purpose}")).unless(
-        can_load(name),
-        lack,
-        format!("missing, and needed for {purpose}"),
-        MORE_MODULES,
-    )
+    let loaded = Path::new("/sys/module").join(name).exists();
+    let files = format!("/lib/modules/{}", kernel_release());
+    let on_host = format!("run 'modprobe {name}' on the host");
+    Check::ok(name, format!("available, for {purpose}"))
+        .unless(
+            loaded || !geteuid().is_root() || has(CAP_SYS_MODULE),
+            lack,
+            format!("not loaded, and root lacks CAP_SYS_MODULE; needed for {purpose}"),
+            &on_host,
+        )
+        .unless(
+            loaded || Path::new(&files).exists(),
+            lack,
+            format!("not loaded, and there is no {files}; needed for {purpose}"),
+            format!("{on_host}, or mount /lib/modules in the container"),
+        )
+        .unless(
+            can_load(name),
+            lack,
+            format!("missing, and needed for {purpose}"),
+            MORE_MODULES,
+        )
+}
+
+fn ublk() -> Check {
+    // 1 leaves it to those with CAP_SYS_ADMIN, whom ublk needs anyway.
+    let disabled = read_attribute("/proc/sys/kernel/io_uring_disabled").as_deref() == Some("2");
+    module("ublk_drv", "--via ublk", Outcome::Warning)
+        .unless(
+            !disabled,
+            Outcome::Warning,
+            "--via ublk needs io_uring, and kernel.io_uring_disabled is 2",
+            "sysctl kernel.io_uring_disabled=1",
+        )
+        .unless(
+            !geteuid().is_root() || io_uring::IoUring::new(1).is_ok(),
+            Outcome::Warning,
+            "--via ublk needs io_uring, which is refused here",
+            "allow it in the container's seccomp profile",
+        )
+}
+
+fn kernel_release() -> String {
+    read_attribute("/proc/sys/kernel/osrelease").unwrap_or_default()
+}
+
+/// Takes a capability's number.
+fn has(capability: u32) -> bool {
+    let status = read_attribute("/proc/self/status").unwrap_or_default();
+    status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok())
+        .is_some_and(|capabilities| capabilities & 1 << capability != 0)
+}
+
+/// Otherwise the kernel makes no node there.
+fn dev_is_the_kernels() -> bool {
+    let mounts = read_attribute("/proc/self/mounts").unwrap_or_default();
+    let kind = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, "/dev", kind, ..] => Some(kind == "devtmpfs"),
+        _ => None,
+    };
+    mounts.lines().rev().find_map(kind).unwrap_or(false)
+}
+
+fn mounts(lack: Outcome) -> Check {
+    let lacks =
+        |path: &str, flags| !statvfs(path).is_ok_and(|mount| mount.flags().intersects(flags));
+    let own_dev = !dev_is_the_kernels();
+    let detail = if own_dev {
+        "/sys is writable; /dev is not the kernel's, so 'create' makes its nodes"
+    } else {
+        "/sys is writable, and /dev is the kernel's"
+    };
+    Check::ok("mounts", detail)
+        .unless(
+            Path::new("/sys/class").exists() && lacks("/sys", FsFlags::ST_RDONLY),
+            lack,
+            "/sys is missing or read-only",
+            "mount it read-write, as a privileged container has it",
+        )
+        .unless(
+            lacks("/sys/kernel/config", FsFlags::ST_RDONLY),
+            lack,
+            "/sys/kernel/config is read-only",
+            "mount it read-write",
+        )
+        .unless(
+            !own_dev || lacks("/dev", FsFlags::ST_RDONLY | FsFlags::ST_NODEV),
+            lack,
+            "/dev is read-only or nodev, so new disks get no usable node",
+            "mount the host's /dev in the container",
+        )
 }
 
 fn kernel() -> Check {
-    let release = read_attribute("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let release = kernel_release();
     let recent = host::kernel_version() >= (5, 19);
     Check::ok("kernel", &release).unless(
         recent,
@@ -84,24 +176,32 @@ fn kernel() -> Check {
 }
 
 fn permissions() -> Check {
-    const CAP_SYS_ADMIN: u64 = 1 << 21;
-    let status = read_attribute("/proc/self/status").unwrap_or_default();
-    let capabilities = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok())
-        .unwrap_or(0);
+    let whole_machine = read_attribute("/proc/self/uid_map")
+        .is_none_or(|map| map.split_whitespace().eq(["0", "0", "4294967295"]));
     Check::ok("permissions", "root")
         .unless(
-            nix::unistd::geteuid().is_root(),
-            Outcome::Failed,
-            "not root",
-            "run it with sudo",
+            geteuid().is_root(),
+            Outcome::Warning,
+            "not root, so only '--via nbd --listen' works",
+            "for a block device, run it with sudo",
         )
         .unless(
-            capabilities & CAP_SYS_ADMIN != 0,
+            whole_machine,
+            Outcome::Failed,
+            "root of a user namespace only, which gets no block device",
+            "start the container as the host's root",
+        )
+        .unless(
+            has(CAP_SYS_ADMIN),
             Outcome::Failed,
             "root without CAP_SYS_ADMIN",
             "run the container privileged",
+        )
+        .unless(
+            has(CAP_MKNOD) || dev_is_the_kernels(),
+            Outcome::Failed,
+            "root without CAP_MKNOD, and /dev is not the kernel's",
+            "add that capability, or mount the host's /dev in the container",
         )
 }
 
@@ -218,27 +318,30 @@ pub fn examine(json: bool) -> Result<ExitCode> {
         .ok()
         .and_then(Option::as_ref)
         .map(|(status, _)| status);
+    // What only a block device needs is no loss to a user who cannot have one.
+    let lack = if geteuid().is_root() {
+        Outcome::Failed
+    } else {
+        Outcome::Warning
+    };
     let checks = [
         permissions(),
         kernel(),
-        module(
-            "target_core_user",
-            "every SCSI disk (TCMU)",
-            Outcome::Failed,
-        ),
-        module("tcm_loop", "/dev/sdX", Outcome::Failed),
+        module("target_core_user", "every SCSI disk (TCMU)", lack),
+        module("tcm_loop", "/dev/sdX", lack),
         module("iscsi_target_mod", "--via iscsi", Outcome::Warning),
-        module("ublk_drv", "--via ublk", Outcome::Warning),
+        ublk(),
         module("nbd", "/dev/nbdN", Outcome::Warning),
         Check::ok("udev", "running").unless(
             host::udev_runs(),
             Outcome::Warning,
-            "not running, so there are no wwn- links and no multipath",
+            "not running in this network namespace, so there are no wwn- links and no multipath",
             "start udev",
         ),
         bus(running),
         memory(running)?,
         daemon(&status),
+        mounts(lack),
     ];
     if json {
         print_json(&checks)?;

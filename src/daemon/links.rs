@@ -52,6 +52,7 @@ pub fn follow_devices(daemon: Arc<Daemon>) -> Result<()> {
     let uevents = Uevents::from_kernel()?;
     spawn("uevents", move || {
         while let Some(event) = uevents.next_event(None) {
+            crate::host::nodes::refresh();
             let device = BlockDevice(file_name(&event.path));
             // An NBD device stays when it is disconnected, and only changes.
             if event.removed || device.0.starts_with("nbd") {

@@ -10,7 +10,7 @@ use super::entry::{Entry, Ring};
 use super::{adoption, faults, links, rings};
 use crate::api::{Transport, refuse, require};
 use crate::host::lio::{self, Export};
-use crate::host::{BlockDevice, Helper, Task, Uevents};
+use crate::host::{BlockDevice, Helper, Task, Uevents, access, nodes, udev_runs};
 use crate::transport::{Path, nbd, ublk};
 
 /// How long the kernel and udev get to set a device up.
@@ -62,6 +62,11 @@ impl AnyPath {
             }
         };
         if matches!(transport, Transport::NbdDevice { .. }) {
+            // The kernel looks for its partitions when it is first opened, which is otherwise udev's doing.
+            if !udev_runs() {
+                device.make_nodes()?;
+                BlockDevice::drop_page_caches([device.clone()])?;
+            }
             // It existed before it was connected, and udev has seen it then.
             Uevents::announce_change(&device, deadline)?;
         } else {
@@ -76,7 +81,9 @@ impl AnyPath {
                 );
             }
         }
-        device.make_node()?;
+        device.make_nodes()?;
+        // An earlier disk of this name may have gone without us.
+        access::revoke(std::slice::from_ref(&device));
         // udev's rules may have chosen otherwise.
         device.tune(&QUEUE_SETTINGS)
     }
@@ -121,6 +128,7 @@ fn plug(daemon: &Daemon, entry: &Entry, transport: &Transport) -> Result<AnyPath
 
 /// What rules hold on the path fails, and what they hold on another goes on waiting.
 fn unplug(entry: &Entry, path: &AnyPath) -> Result<()> {
+    access::revoke(path.device().as_slice());
     match (path, entry.ring()) {
         (AnyPath::Direct(path), _) => entry.remove_direct_path(path),
         (AnyPath::Export(export), _) if !Export::all().contains(export) => Ok(()),
@@ -219,6 +227,7 @@ pub fn detach(entry: &Entry, device: Option<&str>) -> Result<()> {
         let _ = BlockDevice::drop_page_caches(devices.flat_map(|device| device.with_partitions()));
     }
     let removed = paths.iter().try_for_each(|path| unplug(entry, path));
+    nodes::refresh();
     entry.mend_link(Export::all);
     removed
 }

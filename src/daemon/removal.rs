@@ -102,6 +102,7 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
         if force {
             host::release(&devices);
         }
+        host::access::revoke(&devices);
         entries
             .iter()
             .map(|entry| remove_released(daemon, entry, all))
@@ -161,6 +162,7 @@ fn remove_released(daemon: &Daemon, entry: &Entry, all: &[Export]) -> Result<()>
 
 fn erase(daemon: &Daemon, entry: &Entry) -> Result<()> {
     entry.set_ring(None);
+    host::nodes::refresh();
     daemon.storage.erase(&entry.disk)?;
     daemon.registry.remove(entry);
     log::info!("{}: removed", entry.disk.name());

@@ -55,6 +55,10 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::DeleteOwned => {
             owners::remove_disks_of(daemon, client_of(connection)?).map(done)?
         }
+        Request::GrantOwned { uid } => {
+            owners::grant(daemon, client_of(connection)?, uid).map(done)?
+        }
+        Request::KeepOwned => owners::disown(daemon, client_of(connection)?).map(done)?,
         Request::Snapshot { name, tag } => disk(&name)?.snapshot(&tag).map(done)?,
         Request::Rollback { name, tag } => {
             contents::rollback(connection, &*entry(&name)?, &tag).map(done)?

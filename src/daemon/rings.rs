@@ -14,6 +14,7 @@ use crate::transport::tcmu::{Pace, Worker};
 
 /// Fails while another daemon serves it.
 pub fn open(backstore: &Backstore) -> Result<Device> {
+    crate::host::nodes::provide(&format!("uio{}", backstore.minor))?;
     Ok(Device::open(backstore)?)
 }
 

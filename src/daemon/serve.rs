@@ -79,6 +79,8 @@ pub fn serve(settings: &Settings) -> Result<()> {
     }
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;
+    // Past `ulimit -f` one request then fails, and not the daemon.
+    SigSet::from(Signal::SIGXFSZ).thread_block()?;
     let lock = match Lock::take(&instance)? {
         Some(lock) => lock,
         None if settings.until_idle => return Ok(()),

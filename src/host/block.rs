@@ -2,17 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::sys::stat::{Mode, SFlag, mknod};
+use anyhow::Result;
 
-use super::{Helper, Task, entries, file_name, read_attribute, write_attribute};
+use super::{Helper, Task, entries, file_name, nodes, read_attribute, write_attribute};
 
 /// Holds the kernel's name for it, such as `sda`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BlockDevice(pub String);
 
 impl BlockDevice {
+    /// None for the address of a path that has no device.
+    pub fn at(address: &str) -> Option<BlockDevice> {
+        Some(BlockDevice(address.strip_prefix("/dev/")?.to_owned()))
+    }
+
     pub fn path(&self) -> String {
         format!("/dev/{}", self.0)
     }
@@ -125,24 +128,17 @@ impl BlockDevice {
         }
     }
 
-    /// A container's `/dev` is often a copy that new devices do not appear in.
-    pub fn make_node(&self) -> Result<()> {
-        let number = self
-            .number()
-            .with_context(|| format!("{} has gone", self.path()))?;
-        match mknod(
-            self.path().as_str(),
-            SFlag::S_IFBLK,
-            Mode::from_bits_truncate(0o660),
-            number,
-        ) {
-            Err(Errno::EEXIST) => Ok(()),
-            made => made.with_context(|| format!("cannot make {}", self.path())),
-        }
+    /// Its own and its partitions'.
+    pub fn make_nodes(&self) -> Result<()> {
+        self.with_partitions()
+            .iter()
+            .try_for_each(|device| nodes::provide(&device.0))
     }
 
     /// The kernel refuses while a partition is open.
     pub fn reread_partitions(&self) -> Result<()> {
-        Task::RereadPartitions(self.path().into()).run()
+        Task::RereadPartitions(self.path().into()).run()?;
+        nodes::refresh();
+        self.make_nodes()
     }
 }

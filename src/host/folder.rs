@@ -103,11 +103,10 @@ pub fn prepare_store(instance: &Instance) -> Result<()> {
     link().with_context(|| format!("cannot make {}", elsewhere.display()))
 }
 
-/// Undoes `prepare_store` unless the store holds a disk.
+/// Undoes `prepare_store` for a store that holds no disk.
 pub fn release_store(instance: &Instance) {
     let store = instance.store();
     match fs::read_link(&store) {
-        _ if !entries(&store).is_empty() => {}
         Ok(elsewhere) => drop(fs::remove_dir(elsewhere).and_then(|()| fs::remove_file(&store))),
         Err(_) => drop(umount2(&store, MntFlags::MNT_DETACH)),
     }

@@ -4,12 +4,12 @@
 //! That release takes whatever bears them for its own, so every other instance has marks that it does not know.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::files::read_attribute;
+use super::init;
 use super::machine::random_hex;
 use crate::api::Instance;
 
@@ -49,21 +49,10 @@ impl Mark {
 }
 
 fn is_main(instance: &Instance) -> bool {
-    let inode = |path: &Path| {
-        fs::metadata(path)
-            .map(|found| (found.dev(), found.ino()))
-            .ok()
-    };
-    let for_init = Path::new("/proc/1/root").join(
-        instance
-            .folder()
-            .strip_prefix("/")
-            .unwrap_or(instance.folder()),
-    );
     instance.is_roots_default()
         && fs::read_link("/proc/self/ns/pid")
             .is_ok_and(|name| name == Path::new(FIRST_PID_NAMESPACE))
-        && inode(&for_init) == inode(instance.folder())
+        && init::require_same_file(instance.folder()).is_ok()
 }
 
 /// A devtmpfs is the same wherever it is mounted.

@@ -1,15 +1,22 @@
 //! This machine: LIO, modules, udev, mounts, processes, block devices and who uses them. It knows no disk.
 
+pub mod access;
+mod account;
 mod block;
 mod bus;
+pub mod descendants;
 mod files;
 pub mod folder;
 mod helper;
+pub mod inherited;
+pub mod init;
 mod links;
 pub mod lio;
 mod machine;
 mod marks;
 mod modules;
+mod namespaces;
+pub mod nodes;
 mod process;
 mod release;
 pub mod runtime;
@@ -18,15 +25,16 @@ mod task;
 mod uevent;
 mod usage;
 
+pub use account::Account;
 pub use block::BlockDevice;
 pub use bus::{BUS_POLICY, BUS_POLICY_FILE};
-pub use files::{entries, file_name, read_attribute, write_attribute};
+pub use files::{entries, file_name, is_same_file, read_attribute, write_attribute};
 pub use helper::{HELPER_ARGUMENT, Helper};
 pub use links::Link;
 pub use machine::{kernel_version, random_hex, total_memory};
 pub use marks::{Mark, Marks, TAG_DIGITS};
-pub use modules::{can_load, load_module};
-pub use process::Process;
+pub use modules::{can_load, load_module, system_tool};
+pub use process::{KEEPER_NAME, Process, Role};
 pub use release::release;
 pub use task::Task;
 pub use uevent::{Uevents, udev_runs};

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::api::require;
 
 /// sudo's and cron's PATH may lack the sbin folders.
-pub(super) fn system_tool(name: &str) -> Command {
+pub fn system_tool(name: &str) -> Command {
     let mut command = Command::new(name);
     command.env(
         "PATH",

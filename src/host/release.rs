@@ -1,16 +1,23 @@
 //! Taking down what was left on top of disks that are about to go.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
 use super::modules::system_tool;
 use super::usage::loop_devices_on;
-use super::{BlockDevice, Helper, Task, Usage};
+use super::{BlockDevice, Helper, Task, Usage, namespaces};
+
+/// How long an md array may stay open, as it is for a moment while udev looks at it.
+const ARRAY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Unmounts and dismantles whatever rests on these devices alone. Something that also rests on another
 /// disk is someone else's too: it only loses a member.
 pub fn release(devices: &[BlockDevice]) {
+    if devices.is_empty() {
+        return;
+    }
     let doomed = resting_only_on(devices);
     let usage = Usage::now();
     let report = |what: &str, outcome: Result<()>| match outcome {
@@ -26,6 +33,14 @@ pub fn release(devices: &[BlockDevice]) {
             );
         }
     }
+    let names: Vec<_> = doomed
+        .iter()
+        .filter_map(|device| Some((device.attribute("dev")?, device.path())))
+        .collect();
+    for namespace in namespaces::holding(&names) {
+        let (what, devices) = (format!("the mounts in {namespace:?}"), names.clone());
+        report(&what, Task::UnmountIn { namespace, devices }.run());
+    }
     for device in doomed.iter().rev() {
         if usage.is_swap(device) {
             report(&device.label(), Task::SwapOff(device.path()).run());
@@ -35,19 +50,25 @@ pub fn release(devices: &[BlockDevice]) {
             let remove = |how| run("dmsetup", &["remove", how, "--", &name]);
             report(&name, remove("--retry").or_else(|_| remove("--deferred")));
         } else if device.attribute("md/array_state").is_some() {
-            report(
-                &device.path(),
-                Task::Write(vec![(
-                    device.sysfs().join("md/array_state"),
-                    "clear".to_owned(),
-                )])
-                .run(),
-            );
+            report(&device.path(), stop_array(device));
         } else if device.attribute("loop/backing_file").is_some() {
             report(
                 &device.path(),
                 run("losetup", &["--detach", &device.path()]),
             );
+        }
+    }
+}
+
+fn stop_array(array: &BlockDevice) -> Result<()> {
+    let (state, began) = (array.sysfs().join("md/array_state"), Instant::now());
+    loop {
+        match Task::Write(vec![(state.clone(), "clear".to_owned())]).run() {
+            Err(_) if !state.exists() => return Ok(()),
+            Err(_) if began.elapsed() < ARRAY_TIMEOUT => {
+                std::thread::sleep(Duration::from_millis(50))
+            }
+            outcome => return outcome,
         }
     }
 }

@@ -61,7 +61,10 @@ impl Lock {
     /// Leaves nothing that suggests a daemon, and no mount unless it holds a disk.
     pub fn tidy_up(&self) {
         let _ = fs::remove_file(self.instance.socket());
-        release_store(&self.instance);
+        if super::entries(self.instance.store()).is_empty() {
+            release_store(&self.instance);
+            super::nodes::tidy_up();
+        }
         let _ = self.file.set_len(0);
     }
 }

@@ -2,13 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{ForkResult, Gid, Pid, Uid};
 
 const PR_SET_IO_FLUSHER: libc::c_int = 57;
 
@@ -41,20 +43,97 @@ pub fn reread_partitions(device: &File) -> nix::Result<()> {
     unsafe { blkrrpart(device.as_raw_fd()) }.map(drop)
 }
 
-/// The command gets a session of its own, and none of the descriptors that this process inherited:
-/// whoever waits for one of those to close must not wait for a daemon.
-pub fn detach(command: &mut Command) -> &mut Command {
-    let prepare = || -> io::Result<()> {
-        // SAFETY: the call takes only integers. Kernels before 5.11 refuse it, and the descriptors stay.
-        unsafe {
-            libc::syscall(
-                libc::SYS_close_range,
-                3,
-                u32::MAX,
-                libc::CLOSE_RANGE_CLOEXEC,
-            )
-        };
-        Ok(nix::unistd::setsid().map(drop)?)
+/// Whoever waits for one of them to close must not wait for a daemon. Call it before anything is opened.
+pub fn close_inherited_descriptors() {
+    let open = super::files::entries("/proc/self/fd");
+    let numbers = open
+        .iter()
+        .filter_map(|link| super::files::file_name(link).parse().ok());
+    for number in numbers.filter(|&number: &i32| number > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet.
+        unsafe { libc::close(number) };
+    }
+}
+
+/// Returns the child's pid, and None in the child. It refuses in a process with threads.
+pub fn fork() -> io::Result<Option<Pid>> {
+    if super::files::entries("/proc/self/task").len() > 1 {
+        return Err(io::Error::other("a process with threads cannot fork"));
+    }
+    // SAFETY: the default action runs no code of ours. Were it ignored, no child could be waited for.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    // SAFETY: there is one thread, so the child inherits no lock that another holds.
+    Ok(match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    })
+}
+
+/// A child that has ended, if any has. nix's own loses one that a real-time signal has ended.
+pub fn reap() -> nix::Result<Option<(Pid, ExitStatus)>> {
+    let mut status = 0;
+    // SAFETY: the status is valid for the length of the call.
+    let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) })?;
+    Ok((pid != 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status))))
+}
+
+pub fn pidfd_kill(process: &OwnedFd) -> nix::Result<()> {
+    let (descriptor, no_info) = (process.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
+    // SAFETY: the call takes integers and a pointer that may be null.
+    let sent = unsafe {
+        libc::syscall(
+            libc::SYS_pidfd_send_signal,
+            descriptor,
+            libc::SIGKILL,
+            no_info,
+            0,
+        )
+    };
+    Errno::result(sent).map(drop)
+}
+
+/// Gives each signal its default action, but for SIGPIPE, which Rust's I/O expects to be ignored.
+pub fn reset_signals() {
+    for signal in (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE) {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}
+
+/// Undoes `nice`, `chrt` and `ionice`, as far as this user may.
+pub fn reset_priorities() {
+    const IOPRIO_WHO_PROCESS: libc::c_int = 1;
+    let priority: libc::c_int = 0;
+    // SAFETY: the calls take integers, and a `sched_param`, which to the kernel is one int.
+    unsafe {
+        libc::syscall(
+            libc::SYS_sched_setscheduler,
+            0,
+            libc::SCHED_OTHER,
+            &priority,
+        );
+        libc::setpriority(libc::PRIO_PROCESS, 0, 0);
+        libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, 0);
+    }
+}
+
+/// Call it before `tie_to_this_thread`, since a change of user undoes that.
+pub fn run_as(command: &mut Command, uid: Uid, gid: Gid, groups: Vec<Gid>) -> &mut Command {
+    let prepare = move || -> io::Result<()> {
+        nix::unistd::setgroups(&groups)?;
+        nix::unistd::setgid(gid)?;
+        Ok(nix::unistd::setuid(uid)?)
+    };
+    // SAFETY: the closure makes only system calls, which is allowed between fork and exec.
+    unsafe { command.pre_exec(prepare) }
+}
+
+/// Once it is forked, the command sends a byte and waits for one.
+pub fn pause_before_exec(command: &mut Command, mut socket: UnixStream) -> &mut Command {
+    let prepare = move || {
+        socket
+            .write_all(&[0])
+            .and_then(|()| socket.read_exact(&mut [0]))
     };
     // SAFETY: the closure makes only system calls, which is allowed between fork and exec.
     unsafe { command.pre_exec(prepare) }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files::write_attribute;
 use super::helper::Helper;
-use super::sys;
+use super::{namespaces, sys};
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {
@@ -27,6 +27,10 @@ pub enum Task {
     RequireUnclaimed(Vec<(PathBuf, String)>),
     /// As bytes, since a mount point need not be UTF-8.
     Unmount(Vec<u8>),
+    UnmountIn {
+        namespace: PathBuf,
+        devices: Vec<namespaces::Names>,
+    },
     SwapOff(String),
 }
 
@@ -71,6 +75,7 @@ impl Helper for Task {
                 Ok(())
             }),
             Task::Unmount(point) => Ok(umount2(&point[..], MntFlags::MNT_DETACH)?),
+            Task::UnmountIn { namespace, devices } => namespaces::unmount_in(&namespace, &devices),
             Task::SwapOff(path) => Ok(sys::swapoff(&CString::new(path)?)?),
         }
     }

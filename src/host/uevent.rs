@@ -29,8 +29,13 @@ pub struct Uevent {
     token: Option<String>,
 }
 
+/// In this network namespace, which its events do not leave. Its socket's file may be seen from another,
+/// and outlives it.
 pub fn udev_runs() -> bool {
-    Path::new("/run/udev/control").exists()
+    const SOCKET: &str = "/run/udev/control";
+    Path::new(SOCKET).exists()
+        && super::files::read_attribute("/proc/self/net/unix")
+            .is_none_or(|sockets| sockets.lines().any(|line| line.ends_with(SOCKET)))
 }
 
 impl Uevents {

@@ -1,11 +1,10 @@
 //! Who is using a block device.
 
-use std::ffi::OsString;
 use std::fs;
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use super::files::table;
 use super::{BlockDevice, Helper, Task, entries, file_name, read_attribute};
 
 /// The machine's mounts and swap devices at one moment.
@@ -24,42 +23,17 @@ fn device_number(path: &Path) -> Option<u64> {
         .then(|| metadata.rdev())
 }
 
-/// procfs writes a space, a tab, a newline or a backslash in a path as three octal digits.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut pieces = field.split(|&byte| byte == b'\\');
-    let mut bytes = pieces.next().unwrap_or_default().to_vec();
-    for piece in pieces {
-        let (digits, rest) = piece.split_at(piece.len().min(3));
-        bytes.push(digits.iter().fold(0u8, |value, digit| {
-            value.wrapping_mul(8).wrapping_add(digit & 7)
-        }));
-        bytes.extend(rest);
-    }
-    OsString::from_vec(bytes).into()
-}
-
-fn table(path: &str) -> Vec<Vec<PathBuf>> {
-    let text = fs::read(path).unwrap_or_default();
-    let fields = |line: &[u8]| {
-        line.split(u8::is_ascii_whitespace)
-            .filter(|field| !field.is_empty())
-            .map(unescape)
-            .collect()
-    };
-    text.split(|&byte| byte == b'\n').map(fields).collect()
-}
-
 impl Usage {
     pub fn now() -> Usage {
         // The source, not the mount's device number: btrfs gives its mounts numbers of their own.
         let mount =
             |fields: Vec<PathBuf>| Some((device_number(fields.first()?), fields.get(1)?.clone()));
         Usage {
-            mounts: table("/proc/self/mounts")
+            mounts: table(&fs::read("/proc/self/mounts").unwrap_or_default())
                 .into_iter()
                 .filter_map(mount)
                 .collect(),
-            swaps: table("/proc/swaps")
+            swaps: table(&fs::read("/proc/swaps").unwrap_or_default())
                 .iter()
                 .filter_map(|fields| device_number(fields.first()?))
                 .collect(),
@@ -195,15 +169,4 @@ fn opener(devices: &[BlockDevice]) -> Option<String> {
             path.display()
         ))
     })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_mount_point_may_hold_spaces_and_backslashes() {
-        assert_eq!(
-            super::unescape(br"/mnt/a\040b\134040"),
-            std::path::Path::new(r"/mnt/a b\040")
-        );
-    }
 }

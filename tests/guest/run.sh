@@ -93,3 +93,129 @@ test_create_needs_no_bus_and_its_daemon_leaves() {
   tcmu-mem delete d
   assert_nothing_left
 }
+
+# Sets job to a run in a session of its own, and pids to a child and a grandchild that has left that session.
+start_tree() {
+  rm -f pids
+  setsid tcmu-mem run --size 8M --paths 0 -- sh -c '(setsid sleep 1000 & echo $! $$ $PPID >pids); exec sleep 1000' &
+  job=$!
+  wait_until 30 test -s pids
+  read -r orphan child keeper <pids
+}
+
+test_run_ends_its_whole_tree_before_its_disks() {
+  local victim bystander orphan child keeper
+  sleep 1000 &
+  bystander=$!
+  start_daemon
+  for victim in run group keeper; do
+    start_tree
+    case $victim in
+      run) kill -KILL "$job" ;;
+      group) kill -KILL -- "-$job" ;;
+      keeper)
+        # With nobody to end the tree, the disk has to stay.
+        kill -STOP "$job"
+        kill -KILL "$keeper"
+        sleep 1
+        assert_matches "$(disk_names)" '^run-'
+        kill -CONT "$job"
+        ;;
+    esac
+    wait_until 30 has_disks ''
+    process_is_gone "$orphan" || fail "a grandchild has outlived the disk, after a kill of the $victim"
+    process_is_gone "$child" || fail "the command has outlived the disk, after a kill of the $victim"
+  done
+  stop_daemon
+
+  # A daemon that the command starts is not the command's alone.
+  assert_eq "$(echo input | tcmu-mem run --size 8M --paths 0 -- sh -ec 'cat; setsid sleep 1000 & echo $! >pids
+    old=$(cat /run/tcmu-mem/lock); kill $old; while test -e /proc/$old; do sleep 0.1; done
+    tcmu-mem create inner --size 8M --paths 0')" input
+  process_is_gone "$(<pids)" || fail 'a straggler has outlived its run'
+  kill_daemon
+  wait_until 10 daemon_is_ready
+  assert_eq "$(disk_names)" inner
+  assert_fails process_is_gone "$bystander"
+}
+
+# marks: long
+test_run_leaves_the_terminal_to_its_command() {
+  local script='trap "echo caught; exit 9" INT; read -r line; echo "got $line"; touch ready; while :; do sleep 0.1; done'
+  echo "$script" >dialogue
+  { echo typed && wait_until 60 test -e ready && printf '\003' && wait_until 30 nothing_is_left; } |
+    script --quiet --return --command 'exec tcmu-mem run --size 8M --paths 0 -- sh dialogue' /dev/null >screen ||
+    echo "status $?" >>screen
+  assert_matches "$(<screen)" 'got typed.*caught.*status 9'
+}
+
+# marks: long
+test_run_ends_a_straggler_that_a_fault_holds() {
+  tcmu-mem run --size 8M --fault 'hang --on write' -- sh -c \
+    'dd if=/dev/zero of="$DISK" count=1 oflag=direct & echo $! >pid; sleep 2'
+  process_is_gone "$(<pid)" || fail 'the straggler is still there'
+  assert_nothing_left
+}
+
+# marks: long timeout=240
+test_run_takes_down_arrays_and_mounts_in_other_namespaces() {
+  local other job
+  mkdir mnt
+  touch pinned
+  mount --bind --make-private pinned pinned
+  tcmu-mem run --size 32M --count 2 -- sh -ec 'mdadm --create /dev/md7 --run --level 1 --raid-devices 2 --assume-clean $DISKS
+    mkfs.ext4 -q /dev/md7; mount /dev/md7 mnt; touch mounted; until test -e go; do sleep 0.2; done' &
+  job=$!
+  wait_until 90 test -e mounted
+  # Each starts with a copy of the mount.
+  unshare --mount sleep 1000 &
+  other=$!
+  unshare --mount="$PWD/pinned" true
+  wait_until 10 grep -q sleep "/proc/$other/comm"
+  assert_contains "$(<"/proc/$other/mounts")" /dev/md7
+  touch go
+  wait "$job"
+  assert_lacks "$(<"/proc/$other/mounts") $(nsenter --mount=pinned cat /proc/mounts)" /dev/md7
+  udevadm settle
+  assert_lacks "$(</proc/mdstat)" md
+  assert_nothing_left
+}
+
+# marks: one-cpu
+test_run_as_a_user_keeps_its_disk_on_failure() {
+  local disk name
+  assert_refused 'no user named' tcmu-mem run --size 8M --user no-such-user -- true
+  capture tcmu-mem run --size 8M --via nbd --user nobody --keep-on-failure -- sh -c \
+    'echo "$(id -u) $(id -G) $USER $LOGNAME $HOME"; echo data >"$DISK"; sleep 1; stat -c %U "$DISK"; exit 3'
+  assert_matches "$status $output" $'^3 65534 65534 nobody nobody /nonexistent\nnobody\n.*kept (run-[0-9a-f]+);'
+  name=${BASH_REMATCH[1]}
+  kill_daemon
+  wait_until 10 daemon_is_ready
+  disk=$(disk_field "$name" device)
+  assert_eq "$(stat -c %U "$disk") $(head -c 4 "$disk")" 'root data'
+  tcmu-mem delete "$name"
+  tcmu-mem run --size 8M --paths 0 --keep-on-failure -- true
+  assert_nothing_left
+}
+
+# marks: long
+test_a_user_owns_the_nodes_whatever_udev_does() {
+  local via job disk
+  mkdir -p /run/udev/rules.d
+  trap 'rm /run/udev/rules.d/60-root.rules' EXIT
+  echo 'SUBSYSTEM=="block", OWNER="root"' >/run/udev/rules.d/60-root.rules
+  chmod 777 .
+  for via in loop nbd; do
+    tcmu-mem run --size 8M --via "$via" --user 4242 -- sh -c 'echo "$DISK" >"$0"; exec sleep 1000' "$via" &
+    job=$!
+    wait_until 30 test -s "$via"
+    disk=$(<"$via")
+    echo , | sfdisk --quiet "$disk"
+    udevadm trigger --settle --action=change "$disk"
+    udevadm settle
+    assert_eq "$(stat -c %u "$disk" "${disk/%nbd0/nbd0p}1" | sort -u)" 4242
+    kill -KILL "$job"
+    wait_until 30 nothing_is_left
+  done
+  assert_eq "$(stat -c %u "$disk") $(ls /run/udev/rules.d)" '0 60-root.rules'
+}

@@ -60,7 +60,9 @@ pub fn all_of_ours() -> BTreeSet<PathBuf> {
 
 /// Only one process at a time can open its UIO device.
 pub fn is_unserved(backstore: &Backstore) -> bool {
-    std::fs::File::open(format!("/dev/uio{}", backstore.minor)).is_ok()
+    let name = format!("uio{}", backstore.minor);
+    crate::host::nodes::provide(&name).is_ok()
+        && std::fs::File::open(Path::new("/dev").join(name)).is_ok()
 }
 
 fn hba_numbers(marks: &Marks) -> Range<u32> {

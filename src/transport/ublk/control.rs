@@ -57,6 +57,7 @@ fn parameters(config: &Config) -> Parameters {
 impl Control {
     pub fn open() -> Result<Control> {
         load_module("ublk_drv", "ublk")?;
+        crate::host::nodes::provide("ublk-control")?;
         let file = File::options()
             .read(true)
             .write(true)

@@ -114,6 +114,7 @@ impl Device {
 
     /// No queue speaks to the kernel unless all can: it would wait for ever for the missing one.
     fn serve(disk: &Arc<Disk>, info: &DeviceInfo) -> Result<Device> {
+        crate::host::nodes::provide(&format!("ublkc{}", info.number))?;
         let path = format!("/dev/ublkc{}", info.number);
         let file = Arc::new(
             File::options()

@@ -1,0 +1,179 @@
+//! `run`: disks that last as long as one command.
+
+mod keeper;
+
+use std::io::ErrorKind;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use nix::unistd::geteuid;
+
+use self::keeper::{KILL_TIMEOUT, Keeper, Side};
+use super::args::RunArgs;
+use super::connect::client;
+use super::create::create;
+use super::output::warn;
+use super::status::BadUsage;
+use crate::api::{
+    DiskOrSnapshot, DiskSpec, Error, Origin, PROTOCOL, Request, Source, parse_serial, require,
+};
+use crate::host::{Account, BlockDevice, access, descendants, random_hex, sys};
+
+/// As shells report a command that is not there, and one that cannot run.
+const NOT_FOUND: u8 = 127;
+const CANNOT_RUN: u8 = 126;
+
+#[derive(Default)]
+struct Disks {
+    names: Vec<String>,
+    paths: Vec<String>,
+}
+
+pub fn run(arguments: RunArgs) -> Result<ExitCode> {
+    let mut model = arguments
+        .disk
+        .describe(format!("run-{}", random_hex(8)), arguments.clone.clone())?;
+    (model.owned, model.options.origin) = (true, Some(Origin::Run));
+    let account = arguments.user.as_deref().map(find_account).transpose()?;
+    let keeper = match keeper::split()? {
+        Side::Front(status) => return Ok(status.into()),
+        Side::Keeper(keeper) => keeper,
+    };
+    if account.is_some() || arguments.keep_on_failure {
+        require!(
+            client()?.connect_or_start()?.protocol() == PROTOCOL,
+            Protocol,
+            "the daemon is of an earlier release, without --user and --keep-on-failure; restart it, which only pauses its disks"
+        );
+    }
+    let mut disks = Disks::default();
+    let status = make_disks(model, arguments.count, &mut disks)
+        .and_then(|()| prepare(&arguments, account.as_ref(), &disks))
+        .and_then(|command| supervise(&keeper, command));
+    if disks.names.is_empty() {
+        return status.map(|_| ExitCode::FAILURE);
+    }
+    // None of them may write to whichever disk gets these device names next.
+    let stuck = descendants::kill_all(&[], KILL_TIMEOUT);
+    let finished = if arguments.keep_on_failure && matches!(status, Ok(Some(1..))) {
+        keep(&disks)
+    } else {
+        ask_any_daemon(&Request::DeleteOwned).context("cannot remove the disks")
+    };
+    if !stuck.is_empty() {
+        for process in descendants::kill_all(&[], KILL_TIMEOUT) {
+            warn(&format!(
+                "process {} of the command has not ended; it is another user's, or waits in the kernel",
+                process.pid
+            ));
+        }
+    }
+    match status?.unwrap_or(1) {
+        0 => finished.map(|()| ExitCode::SUCCESS),
+        status => {
+            finished.unwrap_or_else(|error| warn(&format!("{error:#}")));
+            Ok(status.into())
+        }
+    }
+}
+
+fn find_account(user: &str) -> Result<Account> {
+    let account = Account::find(user).map_err(|error| BadUsage(Error::from_chain(&*error)))?;
+    require!(
+        geteuid().is_root() || geteuid() == account.uid,
+        PermissionDenied,
+        "only root can run a command as another user; run it with sudo, or leave --user out"
+    );
+    Ok(account)
+}
+
+/// A daemon that was killed meanwhile has to be replaced.
+fn ask_any_daemon(request: &Request) -> Result<()> {
+    Ok(client()?.connect_or_start()?.ask_and_close(request)?)
+}
+
+fn keep(disks: &Disks) -> Result<()> {
+    ask_any_daemon(&Request::KeepOwned).context("cannot keep the disks")?;
+    for name in &disks.names {
+        warn(&format!(
+            "kept {name}; remove it with 'tcmu-mem delete --force {name}'"
+        ));
+    }
+    Ok(())
+}
+
+fn make_disks(model: DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
+    for number in 1..=count {
+        let mut spec = model.clone();
+        if count > 1 {
+            spec.name = format!("{}-{number}", model.name);
+            // With one serial, multipath would take them for one disk.
+            spec.options.serial = spec
+                .options
+                .serial
+                .map(|serial| parse_serial(&format!("{serial}-{number}")))
+                .transpose()
+                .context("bad --serial")?;
+        }
+        // An image is read once, since a pipe allows no more, and the disks share its memory.
+        if let Some(first) = disks.names.first().filter(|_| model.options.from.is_some()) {
+            (spec.options.from, spec.source) = (
+                None,
+                Source::Clone(DiskOrSnapshot {
+                    name: first.clone(),
+                    tag: None,
+                }),
+            );
+        }
+        let name = spec.name.clone();
+        disks.paths.extend(create(spec)?);
+        disks.names.push(name);
+    }
+    Ok(())
+}
+
+fn prepare(arguments: &RunArgs, account: Option<&Account>, disks: &Disks) -> Result<Command> {
+    let mut command = Command::new(&arguments.command[0]);
+    command
+        .args(&arguments.command[1..])
+        .env("DISK", disks.paths.first().map_or("", String::as_str))
+        .env("DISKS", disks.paths.join(" "))
+        .env("DISK_NAME", &disks.names[0])
+        .env("DISK_NAMES", disks.names.join(" "));
+    let Some(account) = account else {
+        return Ok(command);
+    };
+    command
+        .env("HOME", &account.home)
+        .env("USER", &account.name)
+        .env("LOGNAME", &account.name);
+    if geteuid().is_root() {
+        let uid = account.uid.as_raw();
+        ask_any_daemon(&Request::GrantOwned { uid })?;
+        // Our /dev need not be the daemon's.
+        for device in disks.paths.iter().filter_map(|path| BlockDevice::at(path)) {
+            access::set_owner(&device, uid)?;
+        }
+        sys::run_as(
+            &mut command,
+            account.uid,
+            account.gid,
+            account.groups.clone(),
+        );
+    }
+    Ok(command)
+}
+
+/// The command's status, or None if `run` was killed first.
+fn supervise(keeper: &Keeper, mut command: Command) -> Result<Option<u8>> {
+    match keeper.spawn(&mut command) {
+        Ok(child) => keeper.wait(&child),
+        Err(error) => {
+            warn(&format!("cannot run {:?}: {error}", command.get_program()));
+            Ok(Some(match error.kind() {
+                ErrorKind::NotFound => NOT_FOUND,
+                _ => CANNOT_RUN,
+            }))
+        }
+    }
+}
