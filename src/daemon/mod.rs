@@ -22,6 +22,7 @@ mod reports;
 mod requests;
 mod rings;
 mod serve;
+mod sleep;
 
 pub use launch::launch;
 pub use loading::ReadImage;

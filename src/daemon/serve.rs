@@ -13,7 +13,7 @@ use nix::sys::signal::{SigSet, Signal};
 use super::clients::Clients;
 use super::context::{Daemon, is_root};
 use super::events::{Event, Events, spawn};
-use super::{adoption, bus, links, owners, prune, recovery, removal};
+use super::{adoption, bus, links, owners, prune, recovery, removal, sleep};
 use crate::api::{Instance, Settings, human_size, one_line, refuse, require};
 use crate::host::runtime::{self, Lock};
 use crate::host::{self, lio};
@@ -106,14 +106,20 @@ pub fn serve(settings: &Settings) -> Result<()> {
         Events(sender),
     )?);
     let clients = Clients::new(daemon.clone(), lock, settings.until_idle)?;
-    let leaving = clients.clone();
+    let (leaving, served) = (clients.clone(), daemon.clone());
     spawn("signals", move || {
         if let Ok(signal) = signals.wait() {
+            // No daemon follows, and the kernel's last flush of each disk would wait for one.
+            if host::init::is_shutting_down() {
+                removal::remove_by_force(&served, &served.registry.all())
+                    .unwrap_or_else(|error| log::error!("{error:#}"));
+            }
             leaving.leave(&format!("on {signal}"));
         }
     })?;
     if is_root() {
         links::follow_devices(daemon.clone())?;
+        sleep::follow(daemon.clone())?;
     }
     // targetcli's disks belong to the instance that root gets without asking.
     let wants_the_bus = is_root() && instance.is_roots_default();

@@ -1,4 +1,4 @@
-//! Moving in with PID 1, whose namespaces and cgroup last as long as the machine or the container does.
+//! PID 1, whose namespaces and cgroup last as long as the machine or the container does.
 
 use std::fs::File;
 use std::path::Path;
@@ -20,6 +20,11 @@ pub fn require_same_file(path: &Path) -> Result<()> {
         path.display()
     );
     Ok(())
+}
+
+/// In the last phase of a shutdown, when every unit has stopped.
+pub fn is_shutting_down() -> bool {
+    read_attribute("/proc/1/comm").as_deref() == Some("systemd-shutdow")
 }
 
 /// This process has one thread.

@@ -6,7 +6,7 @@ parent_of() { awk '$1 == "PPid:" { print $2 }' "/proc/$1/status"; }             
 
 # marks: one-cpu
 test_the_daemon_leaves_its_caller_and_comes_back() {
-  local disk sum pid monitor name
+  local disk sum pid monitor name began
   mkdir /sys/fs/cgroup/job
   (
     echo "$BASHPID" >/sys/fs/cgroup/job/cgroup.procs
@@ -26,11 +26,15 @@ test_the_daemon_leaves_its_caller_and_comes_back() {
   sum=$(scribble "$disk" 2)
 
   kill_daemon
+  began=$SECONDS
   assert_eq "$(disk_sum "$disk" 2)" "$sum"
+  assert_le $((SECONDS - began)) 15 'seconds of pause'
   wait_until 10 is_another_daemon "$pid"
+  udevadm settle
   stop_daemon
   wait_until 10 process_is_gone "$monitor"
   assert_refused 'no daemon' tcmu-mem list
+  tcmu-mem delete --force d
 }
 
 # marks: one-cpu
@@ -76,4 +80,35 @@ test_systemd_runs_the_daemon_in_a_unit_of_its_own() {
   touch /run/tcmu-mem/store
   assert_refused 'cannot start the daemon: cannot make /run/tcmu-mem/store' tcmu-mem create d --size 8M
   assert_eq "$(systemctl list-units --all --no-legend 'tcmu-mem-*')" ''
+}
+
+has_suspended() { [[ $(</sys/power/suspend_stats/success) == 1 ]]; }
+delays_sleep() { [[ $(systemd-inhibit --list) == *tcmu-mem* ]]; }
+
+# marks: long systemd 6.12 timeout=300
+test_the_machine_suspends_with_disks_mounted() {
+  local via disk
+  for via in ublk nbd loop; do
+    disk=$(tcmu-mem create "$via" --size 16M --via "$via" --cache volatile)
+    mkfs.ext4 -q "$disk"
+    mkdir "$via"
+    mount "$disk" "$via"
+    echo "$via" >"$via/file"
+  done
+  wait_until 30 delays_sleep
+  # The guest's shared folders do not survive a suspend of the devices, so the kernel turns back before it,
+  # and a hook notes whether it would have flushed the disk.
+  echo freezer >/sys/power/pm_test
+  mkdir -p /lib/systemd/system-sleep
+  printf '#!/bin/sh\ncat /sys/class/scsi_disk/*/cache_type >/run/cache-$1\n' >/lib/systemd/system-sleep/note
+  chmod +x /lib/systemd/system-sleep/note
+  echo 1 >/sys/module/suspend/parameters/pm_test_delay
+  mkdir -p /run/systemd/sleep.conf.d
+  printf '[Sleep]\nSuspendState=freeze\n' >/run/systemd/sleep.conf.d/freeze.conf
+  systemctl suspend
+  wait_until 60 has_suspended
+  assert_eq "$(</run/cache-pre)" 'write through'
+  wait_until 30 grep -qx 'write back' "/sys/block/${disk#/dev/}/queue/write_cache"
+  echo 3 >/proc/sys/vm/drop_caches
+  assert_eq "$(cat {ublk,nbd,loop}/file | xargs)" 'ublk nbd loop'
 }
