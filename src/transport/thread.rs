@@ -33,8 +33,12 @@ impl Queues {
         self.0.lock().push((alarm, thread));
     }
 
+    /// Or are about to.
     pub fn have_ended(&self) -> bool {
-        self.0.lock().iter().all(|(_, thread)| thread.is_finished())
+        self.0
+            .lock()
+            .iter()
+            .all(|(alarm, thread)| alarm.is_stopping() || thread.is_finished())
     }
 
     pub fn stop(&self) {

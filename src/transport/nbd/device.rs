@@ -151,7 +151,14 @@ impl Device {
         for socket in sockets {
             let (disk, alarm) = (disk.clone(), Alarm::for_changes_of(disk)?);
             let (own_alarm, mark) = (alarm.clone(), mark.to_owned());
-            let serve = move || keep_connected(&disk, index, &mark, socket, &own_alarm);
+            let serve = move || {
+                keep_connected(&disk, index, &mark, socket, &own_alarm);
+                // The kernel announces no disconnection, and the links to the device have to go.
+                if !own_alarm.is_stopping() {
+                    own_alarm.stop();
+                    let _ = block_device(index).set("uevent", "change");
+                }
+            };
             queues.add(alarm, spawn_queue(&format!("nbd{index}"), serve)?);
         }
         Ok(Device {
