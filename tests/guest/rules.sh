@@ -32,6 +32,7 @@ test_a_sense_that_is_no_failure_completes_the_command() {
 
   # Linux fails a request that ends COMPLETED, so it must not land.
   tcmu-mem fault clear d
+  block_write "${devices[0]}" 12 zeros
   tcmu-mem fault add d error --on write --sense 0f/00/00
   for index in 0 1 2; do assert_fails block_write "${devices[index]}" 12 new; done
   assert_block "${devices[0]}" 12 zeros
