@@ -1,13 +1,14 @@
 //! `create` and `clone`: from flags to a request, with the image sent after it.
 
 use std::io::Read;
+use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::args::{DiskArgs, TransportArgs, Via};
 use super::connect::client;
-use super::output::progress_bar;
+use super::output::{progress_bar, warn};
 use super::status::BadUsage;
 use crate::api::{
     CHAP_SECRET_VARIABLE, Connection, DiskOrSnapshot, DiskSpec, Error, ErrorKind, Frame,
@@ -133,12 +134,29 @@ pub fn create(mut spec: DiskSpec) -> Result<Vec<String>> {
     created.and_then(with_nodes)
 }
 
-/// This process's `/dev` need not be the daemon's.
+/// A port that can be taken here is not listening here.
+fn is_out_of_reach(url: &str) -> bool {
+    let address = url
+        .split('/')
+        .nth(2)
+        .and_then(|host| host.parse::<SocketAddr>().ok());
+    address.is_some_and(|address| {
+        !TcpListener::bind(address)
+            .is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
+    })
+}
+
+/// This process's `/dev` and network need not be the daemon's.
 pub fn with_nodes(paths: Vec<String>) -> Result<Vec<String>> {
     for device in paths.iter().filter_map(|path| BlockDevice::at(path)) {
         device
             .make_nodes()
             .with_context(|| format!("the disk is attached as {}", device.0))?;
+    }
+    for url in paths.iter().filter(|url| is_out_of_reach(url)) {
+        warn(&format!(
+            "the daemon listens at {url} in another network namespace; for one in this namespace, run 'tcmu-mem serve' here with a TCMU_MEM_DIR of its own"
+        ));
     }
     Ok(paths)
 }

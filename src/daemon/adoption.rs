@@ -173,7 +173,8 @@ fn adopt(daemon: &Daemon, backstore: &Backstore, unmarked_too: bool) -> Result<(
     let (entry, opened) = match mark_of() {
         Some(mark) => match daemon.registry.with_id(&mark.id) {
             Some(entry) => (rejoin(daemon, entry, backstore)?, None),
-            None if daemon.marks.has_made(&mark) => {
+            // One that is served is a container's, whose daemon of the first release has our marks.
+            None if daemon.marks.has_made(&mark) && lio::backstore::is_unserved(backstore) => {
                 let reason =
                     "its store is gone, and its data with it; delete the disk and create it again";
                 (

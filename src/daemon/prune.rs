@@ -1,6 +1,6 @@
 //! Removing the kernel objects that no daemon serves, whichever instance has made them.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -21,8 +21,9 @@ use crate::transport::{self, Abandoned};
 const SECOND_LOOK: Duration = Duration::from_secs(3);
 
 enum Leftover {
-    /// It is enabled unless a kill has cut its creation short.
-    Backstore(PathBuf, Option<Backstore>),
+    Backstore(Backstore),
+    /// A kill has come before it was enabled.
+    Unfinished(PathBuf, Option<host::Mark>),
     Device(Box<dyn Abandoned>),
     Target(PathBuf),
     Hba(PathBuf),
@@ -31,33 +32,48 @@ enum Leftover {
 
 impl Leftover {
     fn all() -> Vec<Leftover> {
-        let enabled = lio::backstore::enabled();
-        let backstores = lio::backstore::all_of_ours()
+        let unfinished = lio::backstore::marked().into_values().map(|folder| {
+            let mark = lio::backstore::mark_of(&folder);
+            Leftover::Unfinished(folder, mark)
+        });
+        let backstores = lio::backstore::enabled()
             .into_iter()
-            .filter_map(|folder| {
-                let backstore = enabled
-                    .iter()
-                    .find(|backstore| backstore.folder() == folder)
-                    .cloned();
-                backstore
-                    .as_ref()
-                    .is_none_or(lio::backstore::is_unserved)
-                    .then_some(Leftover::Backstore(folder, backstore))
-            });
-        let devices = transport::marked_devices()
-            .into_iter()
-            .filter(|device| device.is_unserved());
+            .map(Leftover::Backstore);
         backstores
-            .chain(devices.map(Leftover::Device))
+            .chain(unfinished)
+            .chain(
+                transport::marked_devices()
+                    .into_iter()
+                    .map(Leftover::Device),
+            )
             .chain(lio::empty_targets().into_iter().map(Leftover::Target))
             .chain(lio::backstore::empty_hbas().into_iter().map(Leftover::Hba))
             .chain(Link::dangling().into_iter().map(Leftover::Link))
+            .filter(Leftover::is_unused)
             .collect()
+    }
+
+    /// Whether this very object, and not a later one of its name, is there and serves nobody.
+    fn is_unused(&self) -> bool {
+        match self {
+            Leftover::Backstore(backstore) => {
+                backstore.exists() && lio::backstore::is_unserved(backstore)
+            }
+            Leftover::Unfinished(folder, mark) => {
+                host::read_attribute(folder.join("enable")).as_deref() == Some("0")
+                    && lio::backstore::mark_of(folder) == *mark
+            }
+            Leftover::Device(device) => device.is_unserved(),
+            Leftover::Target(folder) => lio::empty_targets().contains(folder),
+            Leftover::Hba(folder) => lio::backstore::empty_hbas().contains(folder),
+            Leftover::Link(path) => Link::dangling().contains(path),
+        }
     }
 
     fn name(&self) -> String {
         match self {
-            Leftover::Backstore(folder, _) => format!("backstore {}", file_name(folder)),
+            Leftover::Backstore(backstore) => format!("backstore {}", backstore.name),
+            Leftover::Unfinished(folder, _) => format!("backstore {}", file_name(folder)),
             Leftover::Device(device) => format!("device {}", device.device().path()),
             Leftover::Target(folder) => format!("target {}", file_name(folder)),
             Leftover::Hba(folder) => format!("HBA {}", file_name(folder)),
@@ -67,23 +83,13 @@ impl Leftover {
 
     fn remove(&self) -> Result<()> {
         match self {
-            Leftover::Backstore(folder, backstore) => {
-                remove_backstore(folder, backstore.as_slice())
-            }
+            Leftover::Backstore(backstore) => remove_backstore(backstore),
+            Leftover::Unfinished(folder, _) => lio::backstore::delete(folder),
             Leftover::Device(device) => {
-                // Its I/O has to fail before anything on it can be unmounted.
-                let mounts = host::Usage::now();
-                let points: Vec<_> = mounts
-                    .mount_points(&device.device().stack())
-                    .into_iter()
-                    .map(Path::to_owned)
-                    .collect();
-                Link::remove_those_to(&[device.device()]);
-                device.remove()?;
-                points.iter().for_each(|point| {
-                    log::warn!("{point:?} is still mounted, and fails all I/O; unmount it")
-                });
-                Ok(())
+                let devices = [device.device()];
+                Link::remove_those_to(&devices);
+                host::access::revoke(&devices);
+                device.remove()
             }
             Leftover::Target(folder) => lio::remove_if_ours_and_empty(folder),
             Leftover::Hba(folder) => Ok(std::fs::remove_dir(folder)?),
@@ -92,16 +98,18 @@ impl Leftover {
     }
 }
 
-fn remove_backstore(folder: &Path, enabled: &[Backstore]) -> Result<()> {
+fn remove_backstore(backstore: &Backstore) -> Result<()> {
+    let folder = backstore.folder();
     let mut exports = Export::all();
     exports.retain(|export| export.backstore == folder);
     let devices: Vec<_> = exports.iter().filter_map(Export::device).collect();
     exports.iter().for_each(Export::take_offline);
     Link::remove_those_to(&devices);
-    while_failing_commands(enabled, || {
+    while_failing_commands(std::slice::from_ref(backstore), || {
         host::release(&devices);
+        host::access::revoke(&devices);
         exports.iter().try_for_each(Export::remove)?;
-        lio::backstore::delete(folder)
+        lio::backstore::delete(&folder)
     })
 }
 
@@ -110,16 +118,14 @@ pub fn prune(dry_run: bool, report: &mut dyn FnMut(String) -> Result<()>) -> Res
     if !nix::unistd::geteuid().is_root() {
         return Err(Error::needs_root().into());
     }
-    let first: Vec<_> = Leftover::all().iter().map(Leftover::name).collect();
+    let first = Leftover::all();
     if first.is_empty() {
         return Ok(());
     }
     std::thread::sleep(SECOND_LOOK);
     let mut outcome = Ok(());
-    for leftover in Leftover::all()
-        .iter()
-        .filter(|leftover| first.contains(&leftover.name()))
-    {
+    // Each is looked at just before its turn, since a daemon may come back meanwhile.
+    for leftover in first.iter().filter(|leftover| leftover.is_unused()) {
         match if dry_run { Ok(()) } else { leftover.remove() } {
             Ok(()) => report(leftover.name())?,
             Err(error) => {
@@ -154,7 +160,7 @@ pub fn reclaim_in_background(daemon: &Arc<Daemon>) {
             for backstore in watched.extract_if(.., |backstore| {
                 since.elapsed() > timeout_of(backstore).max(SECOND_LOOK)
             }) {
-                match remove_backstore(&backstore.folder(), std::slice::from_ref(&backstore)) {
+                match remove_backstore(&backstore) {
                     Ok(()) => log::warn!(
                         "removed {}, the disk of a 'run' whose daemon is gone",
                         backstore.name

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -13,9 +14,12 @@ use super::{adoption, faults, links, loading, owners, removal};
 use crate::api::{DiskOrSnapshot, Instance};
 use crate::engine::{Phase, Storage};
 use crate::host::runtime::Lock;
-use crate::host::{Marks, folder, lio};
+use crate::host::{Marks, access, folder, lio};
 use crate::transport::tcmu::Pace;
 use crate::transport::{self, Abandoned, nbd};
+
+/// How long the kernel may take to notice that a device's server has died.
+const DEATH_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The caller holds the instance's lock.
 pub fn resume(
@@ -81,8 +85,7 @@ pub fn resume(
             .into_iter()
             .filter(|device| device.is_made_by(&daemon.marks))
         {
-            log::warn!("removing a ublk or NBD device whose disk is gone");
-            remove_in_background(device);
+            remove_if_unserved(device);
         }
         finish_interrupted_work(&daemon);
         for entry in unloaded.iter().filter(|entry| !entry.disk.is_deleted()) {
@@ -98,6 +101,22 @@ fn remove_in_background(device: Box<dyn Abandoned>) {
         device
             .remove()
             .unwrap_or_else(|error| log::error!("{error:#}"))
+    });
+}
+
+/// A daemon of the first release in a container makes the marks of the main instance, and may be alive.
+fn remove_if_unserved(device: Box<dyn Abandoned>) {
+    let _ = spawn("removal", move || {
+        let began = Instant::now();
+        while !device.is_unserved() {
+            if began.elapsed() > DEATH_TIMEOUT {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        log::warn!("removing a ublk or NBD device whose disk is gone");
+        access::revoke(&[device.device()]);
+        remove_in_background(device);
     });
 }
 

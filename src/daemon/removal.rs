@@ -103,6 +103,8 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
             host::release(&devices);
         }
         host::access::revoke(&devices);
+        // A daemon of the first release may have made one under another name.
+        host::Link::remove_those_to(&devices);
         entries
             .iter()
             .map(|entry| remove_released(daemon, entry, all))

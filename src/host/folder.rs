@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 
 use super::files::entries;
 use super::machine::{kernel_version, random_hex};
-use crate::api::{INSTANCE_VARIABLE, Instance, require};
+use crate::api::{INSTANCE_VARIABLE, Instance, refuse, require};
 
 /// For a store whose folder is not in memory, where no tmpfs may be mounted.
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -50,7 +50,19 @@ pub fn make_folder(instance: &Instance) -> Result<()> {
         "{folder:?} is in use for other files; set {INSTANCE_VARIABLE} to a new folder"
     );
     fs::set_permissions(folder, Permissions::from_mode(0o700))
-        .with_context(|| format!("cannot close {} to others", folder.display()))
+        .with_context(|| format!("cannot close {} to others", folder.display()))?;
+    // While it was open, someone may have put a link there for us to write through.
+    let is_foreign = |path: &&PathBuf| {
+        path.symlink_metadata()
+            .is_ok_and(|file| file.uid() != found.uid())
+    };
+    match ours.iter().find(is_foreign) {
+        Some(path) => refuse!(
+            PermissionDenied,
+            "{path:?} is another user's; remove it, or set {INSTANCE_VARIABLE} to a new folder"
+        ),
+        None => Ok(()),
+    }
 }
 
 fn is_tmpfs(path: &Path) -> bool {

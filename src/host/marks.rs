@@ -55,14 +55,14 @@ fn is_main(instance: &Instance) -> bool {
         && init::require_same_file(instance.folder()).is_ok()
 }
 
-/// A devtmpfs is the same wherever it is mounted.
+/// A devtmpfs is the same wherever it is mounted, and so is a `/dev/disk` that is bound from one.
 fn shares_dev() -> bool {
     let mounts = read_attribute("/proc/self/mounts").unwrap_or_default();
     let kind = mounts
         .lines()
         .rev()
         .find_map(|line| line.split_once(" /dev ")?.1.split(' ').next());
-    kind.is_none_or(|kind| kind == "devtmpfs")
+    mounts.contains(" /dev/disk") || kind.is_none_or(|kind| kind == "devtmpfs")
 }
 
 impl Marks {

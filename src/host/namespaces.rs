@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::fcntl::{OFlag, openat};
-use nix::mount::{MntFlags, umount2};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::stat::Mode;
 
@@ -77,6 +77,14 @@ pub fn holding(devices: &[Names]) -> Vec<PathBuf> {
     inhabited.chain(pinned).collect()
 }
 
+/// Detaches a mount with all that is mounted beneath it. Those may be shared copies of the machine's own,
+/// as after `mount --rbind /dev`, and would take their originals with them.
+pub fn unmount(point: &Path) -> nix::Result<()> {
+    let none = None::<&str>;
+    let _ = mount(none, point, none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none);
+    umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)
+}
+
 /// For a helper process, which stays in that namespace.
 pub fn unmount_in(namespace: &Path, devices: &[Names]) -> Result<()> {
     // That namespace may have no /proc, or another's.
@@ -100,7 +108,6 @@ pub fn unmount_in(namespace: &Path, devices: &[Names]) -> Result<()> {
             return Ok(());
         };
         let point = &all[index].point;
-        umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)
-            .with_context(|| format!("cannot unmount {point:?}"))?;
+        unmount(point).with_context(|| format!("cannot unmount {point:?}"))?;
     }
 }

@@ -1,12 +1,12 @@
 //! The calls on block devices, mounts and configfs that are made in a helper process.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::mount::{MntFlags, umount2};
 use serde::{Deserialize, Serialize};
 
 use super::files::write_attribute;
@@ -74,7 +74,7 @@ impl Helper for Task {
                 );
                 Ok(())
             }),
-            Task::Unmount(point) => Ok(umount2(&point[..], MntFlags::MNT_DETACH)?),
+            Task::Unmount(point) => Ok(namespaces::unmount(Path::new(OsStr::from_bytes(&point)))?),
             Task::UnmountIn { namespace, devices } => namespaces::unmount_in(&namespace, &devices),
             Task::SwapOff(path) => Ok(sys::swapoff(&CString::new(path)?)?),
         }

@@ -55,6 +55,9 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
     }
     // None of them may write to whichever disk gets these device names next.
     let stuck = descendants::kill_all(&[], KILL_TIMEOUT);
+    if account.is_some() && geteuid().is_root() {
+        set_owner(&disks, 0).unwrap_or_else(|error| warn(&format!("{error:#}")));
+    }
     let finished = if arguments.keep_on_failure && matches!(status, Ok(Some(1..))) {
         keep(&disks)
     } else {
@@ -132,6 +135,12 @@ fn make_disks(model: DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
     Ok(())
 }
 
+/// Our `/dev` need not be the daemon's.
+fn set_owner(disks: &Disks, uid: u32) -> Result<()> {
+    let mut devices = disks.paths.iter().filter_map(|path| BlockDevice::at(path));
+    devices.try_for_each(|device| access::set_owner(&device, uid))
+}
+
 fn prepare(arguments: &RunArgs, account: Option<&Account>, disks: &Disks) -> Result<Command> {
     let mut command = Command::new(&arguments.command[0]);
     command
@@ -150,10 +159,7 @@ fn prepare(arguments: &RunArgs, account: Option<&Account>, disks: &Disks) -> Res
     if geteuid().is_root() {
         let uid = account.uid.as_raw();
         ask_any_daemon(&Request::GrantOwned { uid })?;
-        // Our /dev need not be the daemon's.
-        for device in disks.paths.iter().filter_map(|path| BlockDevice::at(path)) {
-            access::set_owner(&device, uid)?;
-        }
+        set_owner(disks, uid)?;
         sys::run_as(
             &mut command,
             account.uid,

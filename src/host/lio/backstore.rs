@@ -1,6 +1,6 @@
 //! Making and removing `user:mem` backstores, and the mark that ties one to its store.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use uio::{Backstore, CORE};
 
 use super::{make_first_free, make_folder, prefer_targetcli_dbroot, remove};
-use crate::api::SUBTYPE;
+use crate::api::{SUBTYPE, require};
 use crate::host::{Mark, Marks, entries, file_name, read_attribute, write_attribute};
 
 /// `udev_path` is free for us to use, and targetcli does not save it: a restored backstore is unmarked.
@@ -19,6 +19,7 @@ const SUBTYPES: [&str; 2] = [SUBTYPE, TAGGED_SUBTYPE];
 /// targetcli wants an HBA for each backstore, and counts its own from 0.
 const MAIN_HBAS: Range<u32> = 4096..u32::MAX;
 const TAGGED_HBAS: Range<u32> = 1024..4096;
+const MAX_CONFIG_LEN: usize = 255;
 const MAX_TRANSFER_BYTES: u32 = 1 << 20;
 /// The ring is kernel memory, and 1 MiB holds thousands of commands. Large blocks in the data area
 /// save the kernel work on large transfers.
@@ -48,14 +49,6 @@ pub fn enabled() -> Vec<Backstore> {
         .collect();
     found.sort_by_key(|backstore| backstore.minor);
     found
-}
-
-/// The folders of those, and of the marked ones that were never enabled.
-pub fn all_of_ours() -> BTreeSet<PathBuf> {
-    marked()
-        .into_values()
-        .chain(enabled().iter().map(Backstore::folder))
-        .collect()
 }
 
 /// Only one process at a time can open its UIO device.
@@ -128,12 +121,20 @@ pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
         block_size,
         ..
     } = new;
+    let subtype = SUBTYPES[usize::from(marks.tag().is_some())];
+    // The kernel would cut it short in silence.
+    let most = MAX_CONFIG_LEN - subtype.len() - 1;
+    require!(
+        cfgstring.len() <= most,
+        Limit,
+        "the options take {} bytes once encoded, and the kernel keeps {most}; shorten the serial or the image's path",
+        cfgstring.len()
+    );
     prefer_targetcli_dbroot();
     let hba = make_first_free(
         hba_numbers(marks).map(|number| Path::new(CORE).join(format!("user_{number}"))),
     )?;
     let folder = hba.join(marks.backstore_name(new.name));
-    let subtype = SUBTYPES[usize::from(marks.tag().is_some())];
     let set_up = || {
         make_folder(&folder)?;
         mark(&folder, marks, id)?;

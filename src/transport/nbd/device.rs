@@ -96,10 +96,11 @@ impl path::Abandoned for Abandoned {
             ours.set_nonblocking(true).ok()?;
             (!matches!(ours.read(&mut [0]), Ok(0))).then_some(ours)
         };
-        (0..count_sockets(self.index))
-            .map(offer)
-            .collect::<Option<Vec<_>>>()
-            .is_some()
+        bears(self.index, &self.backend)
+            && (0..count_sockets(self.index))
+                .map(offer)
+                .collect::<Option<Vec<_>>>()
+                .is_some()
     }
 
     fn leads_to(&self, disk: &Disk) -> bool {

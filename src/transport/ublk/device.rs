@@ -70,7 +70,11 @@ impl path::Abandoned for Abandoned {
     }
 
     fn is_unserved(&self) -> bool {
-        matches!(self.0.state, abi::STATE_DEAD | abi::STATE_QUIESCED)
+        // Its number may be another device's by now.
+        let now = Control::open().and_then(|mut control| control.info(self.0.number));
+        now.is_ok_and(|now| {
+            now.mark == self.0.mark && matches!(now.state, abi::STATE_DEAD | abi::STATE_QUIESCED)
+        })
     }
 
     fn leads_to(&self, disk: &Disk) -> bool {
