@@ -5,7 +5,7 @@ other() { TCMU_MEM_DIR=/tmp/other tcmu-mem "$@"; }
 
 # Its daemon is not restarted.
 serve_other() {
-  TCMU_MEM_DIR=/tmp/other tcmu-mem serve "$@" 2>>/tmp/daemon.log &
+  TCMU_MEM_DIR=/tmp/other tcmu-mem serve 2>>/tmp/daemon.log &
   other_pid=$!
   disown
   wait_until 30 other list &>/dev/null
@@ -104,17 +104,17 @@ test_links_and_list_follow_devices_that_change_behind_our_back() {
 
 # marks: one-cpu
 test_iscsi_takes_another_loopback_port_beside_a_wider_portal() {
-  local theirs=$LIO/iscsi/iqn.2000-01.org.example:theirs url
+  local target=$LIO/iscsi/iqn.2000-01.org.example:theirs url
   modprobe iscsi_target_mod
-  mkdir -p "$theirs/tpgt_1/np/0.0.0.0:3260"
+  mkdir -p "$target/tpgt_1/np/0.0.0.0:3260"
   url=$(tcmu-mem create d --size 1M --via iscsi --allow iqn.2000-01.org.example:Host-A)
   assert_matches "$url" '^iscsi://127\.0\.0\.1:[0-9]{5}/'
   assert_contains "$(iscsi-inq -i iqn.2000-01.org.example:HOST-a "$url")" TCMU-MEM
   assert_refused 'the port is taken' tcmu-mem attach d --via iscsi --portal 127.0.0.1:3260
 
   # LIO would join a portal of another network namespace.
-  rmdir "$theirs/tpgt_1/np/0.0.0.0:3260"
-  unshare --net sh -c "ip link set lo up && mkdir $theirs/tpgt_1/np/127.0.0.1:3260"
+  rmdir "$target/tpgt_1/np/0.0.0.0:3260"
+  unshare --net sh -c "ip link set lo up && mkdir $target/tpgt_1/np/127.0.0.1:3260"
   url=$(tcmu-mem attach d --via iscsi)
   assert_contains "$(iscsi-inq "$url")" TCMU-MEM
 }
