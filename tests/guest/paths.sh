@@ -86,7 +86,7 @@ test_a_failed_iscsi_attach_leaves_no_backstore() {
   head -c 1M /dev/urandom >data
   # The disk's own listener has the portal's port.
   url=$(tcmu-mem create d --from data --via nbd --listen 3260)
-  assert_fails tcmu-mem attach d --via iscsi
+  assert_fails tcmu-mem attach d --via iscsi --portal 127.0.0.1:3260
   assert_fails backstore_path d
   nbdcopy "$url" copy
   cmp copy data
