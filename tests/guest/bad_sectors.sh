@@ -42,7 +42,7 @@ assert_struck_and_clear() {
 
 # The array has redundancy, so no read may fail. Its first 64 KiB lie on the disk `one`.
 check_array() { # FIRST-DEVICE
-  local array offset
+  local array offset state
   udevadm settle
   array=$(unwatched /dev/md0)
   offset=$(<"/sys/block/md0/md/dev-${1#/dev/}/offset")
@@ -57,6 +57,8 @@ check_array() { # FIRST-DEVICE
   cmp -n 1M "$array" old
   assert_struck_and_clear
 
+  # Beside a write-mostly mirror, Linux 6.1's read_balance() reads across a block that md has recorded as bad.
+  for state in /sys/block/md0/md/dev-*/state; do echo -writemostly >"$state"; done
   tcmu-mem fault add one bad-sector --on write --lba $((offset + 60))
   assert_eq "$(merged_io write "$array" 0 32 new)" "$(printf 'o%.0s' {1..32})"
   assert_struck_and_clear
