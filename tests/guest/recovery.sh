@@ -61,7 +61,8 @@ test_sigterm_and_a_new_binary_are_a_pause() {
 test_a_long_outage_gives_errors_and_no_late_write() {
   local disk sum
   start_daemon
-  disk=$(tcmu-mem create d --size 8M --timeout 2s)
+  # If udev read the partition table during the outage, Linux would take the disk's size to be 0.
+  disk=$(unwatched "$(tcmu-mem create d --size 8M --timeout 2s)")
   sum=$(scribble "$disk" 1)
   head -c 512 /dev/urandom >late
 

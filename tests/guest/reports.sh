@@ -3,7 +3,6 @@
 
 stat_of() { tcmu-mem stats d --json | jq -r ".[0] | $1"; } # FILTER
 
-# marks: one-cpu
 test_stats_count_what_was_done() {
   local disk metrics
   disk=$(tcmu-mem create d --size 16M)
@@ -18,7 +17,8 @@ test_stats_count_what_was_done() {
   assert_eq "$(grep -Ev '^(# (HELP|TYPE) .*|[a-z_]+\{[^}]*\} [0-9.e+-]+)$' <<<"$metrics")" ''
   assert_contains "$(timeout 4 tcmu-mem stats --watch || true)" WRITES/s
 
-  fio --name=deep --filename="$disk" --rw=randread --direct=1 --ioengine=libaio --iodepth=64 --io_size=8M >/dev/null
+  fio --name=deep --filename="$disk" --rw=randread --direct=1 --ioengine=libaio --iodepth=64 --io_size=8M \
+    --iodepth_batch_submit=64 --iodepth_batch_complete_min=32 >/dev/null
   assert_eq "$(stat_of '.doorbells > 0 and .doorbells < .commands')" true
 }
 

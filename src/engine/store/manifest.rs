@@ -15,6 +15,7 @@ use super::volume::{Root, Volume};
 use super::{FORMAT, HOLE, MAX_SIZE, Page, step};
 
 const EXTENSION: &str = "json";
+const DRAFT_EXTENSION: &str = "new";
 /// Format 1 with `requires`. The first release reads format 1 alone, and overlooks unknown fields there.
 const FORMAT_WITH_FEATURES: u32 = 2;
 
@@ -69,6 +70,17 @@ pub fn ids(folder: &Path) -> io::Result<Vec<String>> {
     }
     ids.sort();
     Ok(ids)
+}
+
+/// Removes the drafts of a daemon that was killed before it renamed them.
+pub fn remove_drafts(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.extension() == Some(DRAFT_EXTENSION.as_ref()) {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
 }
 
 pub fn read<Disk: Description>(path: &Path) -> io::Result<Manifest<Disk>> {
@@ -156,7 +168,7 @@ impl Volume {
             snapshots: self.snapshots.clone(),
             disk,
         };
-        let draft = path.with_extension("new");
+        let draft = path.with_extension(DRAFT_EXTENSION);
         fs::write(&draft, serde_json::to_vec(&manifest)?)?;
         step();
         fs::rename(&draft, path)?;

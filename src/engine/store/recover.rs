@@ -157,6 +157,7 @@ impl Store {
             found.push((id.clone(), volume, manifest.disk));
         }
 
+        manifest::remove_drafts(folder)?;
         found
             .iter()
             .for_each(|(_, volume, _)| volume.slot(Root::Shadow).store(HOLE, Relaxed));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 
-use super::{saved_volume, scratch};
+use super::{reopen, saved_volume, scratch};
 use crate::engine::store::{MAX_SIZE, PAGE_SIZE};
 
 const WRITES: u64 = 1024;
@@ -32,4 +32,15 @@ fn a_disk_takes_its_pages_and_a_node_for_each_region_that_they_touch() {
         }
         assert_eq!(volume.used_bytes() * 1000 / (WRITES * PAGE_SIZE), cost);
     }
+}
+
+#[test]
+fn the_manifest_of_a_clone_that_a_kill_cut_short_is_freed() {
+    let folder = scratch();
+    drop(saved_volume(folder.path(), 1 << 30));
+    let draft = folder.path().join("a/clone.new");
+    std::fs::write(&draft, "{").unwrap();
+    let (_store, volumes) = reopen(folder.path());
+    assert_eq!(volumes.keys().collect::<Vec<_>>(), ["a"]);
+    assert!(!draft.exists());
 }
