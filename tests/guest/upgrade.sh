@@ -179,5 +179,5 @@ take_over_from_each_release() {
 # marks: 6.12 timeout=300
 test_todays_daemon_takes_over_from_each_release() { take_over_from_each_release; }
 
-# marks: 6.1 one-cpu timeout=300
+# marks: long 6.1 one-cpu timeout=300
 test_it_takes_over_on_a_kernel_without_ublk() { take_over_from_each_release; }
