@@ -65,6 +65,7 @@ test_only_a_dead_instances_run_is_reclaimed_unasked() {
   compgen -G "$LIO/core/user_*/kept.*"
 }
 
+# marks: long
 test_a_persistent_disk_outlives_its_backstore() {
   local disk sum
   start_daemon
