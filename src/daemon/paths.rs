@@ -159,6 +159,8 @@ pub fn attach(
         PermissionDenied,
         "a block device or an iSCSI target needs root; run it with sudo, or use --via nbd --listen SOCKET"
     );
+    // targetcli may have deleted its backstore a moment ago, with the announcement still on its way.
+    adoption::settle_if_deleted(daemon, entry);
     let _lock = entry.lock()?;
     let had_backstore = entry.backstore().is_some();
     let mut plugged = Vec::new();

@@ -65,7 +65,6 @@ test_only_a_dead_instances_run_is_reclaimed_unasked() {
   compgen -G "$LIO/core/user_*/kept.*"
 }
 
-# marks: long
 test_a_persistent_disk_outlives_its_backstore() {
   local disk sum
   start_daemon
@@ -79,9 +78,12 @@ test_a_persistent_disk_outlives_its_backstore() {
   targetcli_do "restoreconfig $PWD/saved.json"
   wait_until 30 test -b /dev/disk/by-id/tcmu-mem-d
   assert_eq "$(disk_names) $(disk_sum /dev/disk/by-id/tcmu-mem-d 1)" "d $sum"
-  tcmu-mem detach d
-  rmdir "$(backstore_path d)"
-  assert_eq "$(disk_sum "$(tcmu-mem attach d)" 1)" "$sum"
+  # Each attach races with the announcement of the deletion.
+  for _ in $(seq "$(rounds 2 20)"); do
+    tcmu-mem detach d
+    rmdir "$(backstore_path d)"
+    assert_eq "$(disk_sum "$(tcmu-mem attach d)" 1)" "$sum"
+  done
 }
 
 link_leads_to() { [[ $(blockdev --getsize64 "/dev/disk/by-id/tcmu-mem-$1") == "$2" ]]; } # NAME BYTES
