@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::connect::client;
 use super::output::{print_json, print_lines};
 use crate::api::{Instance, PROTOCOL, Request, Status, human_size};
-use crate::host::{self, BUS_POLICY_FILE, can_load, entries, read_attribute};
+use crate::host::{self, BUS_POLICY_FILE, can_load, entries, kernel_release, read_attribute};
 
 const POLICY_FOLDERS: [&str; 2] = ["/etc/dbus-1/system.d", "/usr/share/dbus-1/system.d"];
 const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
@@ -111,10 +111,6 @@ fn ublk() -> Check {
         )
 }
 
-fn kernel_release() -> String {
-    read_attribute("/proc/sys/kernel/osrelease").unwrap_or_default()
-}
-
 /// Takes a capability's number.
 fn has(capability: u32) -> bool {
     let status = read_attribute("/proc/self/status").unwrap_or_default();
@@ -124,14 +120,8 @@ fn has(capability: u32) -> bool {
         .is_some_and(|capabilities| capabilities & 1 << capability != 0)
 }
 
-/// Otherwise the kernel makes no node there.
 fn dev_is_the_kernels() -> bool {
-    let mounts = read_attribute("/proc/self/mounts").unwrap_or_default();
-    let kind = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
-        [_, "/dev", kind, ..] => Some(kind == "devtmpfs"),
-        _ => None,
-    };
-    mounts.lines().rev().find_map(kind).unwrap_or(false)
+    host::dev_is_devtmpfs().unwrap_or(false)
 }
 
 fn mounts(lack: Outcome) -> Check {

@@ -68,10 +68,7 @@ fn complete(
     let paths = paths::attach(daemon, entry, &spec.transport, spec.paths)?;
     // The rules come last, or the kernel's and udev's first look at the disk would meet them.
     for rule in &spec.faults {
-        faults::add(entry, rule.clone())?;
-        rule.warnings(&disk.config().options)
-            .into_iter()
-            .for_each(|warning| connection.warn(warning));
+        faults::add(connection, entry, rule.clone())?;
     }
     if spec.owned {
         owners::watch(daemon, client)?;

@@ -1,7 +1,7 @@
 //! Adding and clearing fault rules. Neither waits for the disk's other commands.
 
 use super::entry::Entry;
-use crate::api::{Result, Rule};
+use crate::api::{Connection, Result, Rule};
 use crate::transport::tcmu::timeout_of;
 
 fn set_timeouts(entry: &Entry, will_hold: bool) {
@@ -20,7 +20,17 @@ pub fn tell_paths(entry: &Entry) {
     set_timeouts(entry, false);
 }
 
-pub fn add(entry: &Entry, rule: Rule) -> Result<u64> {
+/// Warns the client of a rule that will not do what it is likely to expect.
+pub fn add(connection: &mut Connection, entry: &Entry, rule: Rule) -> Result<u64> {
+    let warnings = rule.warnings(&entry.disk.config().options);
+    let id = install(entry, rule)?;
+    warnings
+        .into_iter()
+        .for_each(|warning| connection.warn(warning));
+    Ok(id)
+}
+
+fn install(entry: &Entry, rule: Rule) -> Result<u64> {
     // targetcli may have changed it since the disk was made.
     if let Some(seconds) = entry
         .backstore()

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use uio::Backstore;
 
-use super::context::Daemon;
+use super::context::{Daemon, is_root};
 use super::events::spawn;
 use super::removal::while_failing_commands;
 use crate::api::{Error, Options, Origin};
@@ -115,7 +115,7 @@ fn remove_backstore(backstore: &Backstore) -> Result<()> {
 
 /// Calls `report` with the name of each, once it is gone or with `dry_run` at once.
 pub fn prune(dry_run: bool, report: &mut dyn FnMut(String) -> Result<()>) -> Result<()> {
-    if !nix::unistd::geteuid().is_root() {
+    if !is_root() {
         return Err(Error::needs_root().into());
     }
     let first = Leftover::all();

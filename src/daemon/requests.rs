@@ -63,15 +63,7 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::Rollback { name, tag } => {
             contents::rollback(connection, &*entry(&name)?, &tag).map(done)?
         }
-        Request::FaultAdd { name, rule } => {
-            let entry = entry(&name)?;
-            let warnings = rule.warnings(&entry.disk.config().options);
-            let id = faults::add(&entry, rule)?;
-            warnings
-                .into_iter()
-                .for_each(|warning| connection.warn(warning));
-            id.into()
-        }
+        Request::FaultAdd { name, rule } => faults::add(connection, &*entry(&name)?, rule)?.into(),
         Request::FaultList { name } => to_value(disk(&name)?.report_faults())?,
         Request::FaultClear { name, id } => faults::clear(&*entry(&name)?, id).map(done)?,
         Request::PowerCut { name, cut } => disk(&name)?.power_cut(cut).map(done)?,

@@ -17,7 +17,7 @@ const WRITE_BACK: &str = "write back";
 
 /// Only logind announces a suspend.
 pub fn follow(daemon: Arc<Daemon>) -> Result<()> {
-    if !nix::unistd::geteuid().is_root() || !Path::new("/run/systemd/seats").exists() {
+    if !Path::new("/run/systemd/seats").exists() {
         return Ok(());
     }
     spawn("sleep", move || {

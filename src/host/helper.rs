@@ -13,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::sys;
+use crate::api::ERROR_PREFIX;
 
 /// The first argument of a helper process. Its name and its task follow.
 pub const HELPER_ARGUMENT: &str = "--helper";
@@ -68,7 +69,7 @@ impl Running {
             "{}",
             complaint
                 .trim()
-                .strip_prefix("tcmu-mem: ")
+                .strip_prefix(ERROR_PREFIX)
                 .unwrap_or("a helper process was killed")
         );
         Ok(())

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use super::files::read_attribute;
 use super::init;
-use super::machine::random_hex;
+use super::machine::{dev_is_devtmpfs, random_hex};
 use crate::api::Instance;
 
 pub const TAG_DIGITS: usize = 5;
@@ -58,11 +58,7 @@ fn is_main(instance: &Instance) -> bool {
 /// A devtmpfs is the same wherever it is mounted, and so is a `/dev/disk` that is bound from one.
 fn shares_dev() -> bool {
     let mounts = read_attribute("/proc/self/mounts").unwrap_or_default();
-    let kind = mounts
-        .lines()
-        .rev()
-        .find_map(|line| line.split_once(" /dev ")?.1.split(' ').next());
-    mounts.contains(" /dev/disk") || kind.is_none_or(|kind| kind == "devtmpfs")
+    mounts.contains(" /dev/disk") || dev_is_devtmpfs().unwrap_or(true)
 }
 
 impl Marks {

@@ -31,7 +31,7 @@ pub use bus::{BUS_POLICY, BUS_POLICY_FILE};
 pub use files::{entries, file_name, is_same_file, read_attribute, write_attribute};
 pub use helper::{HELPER_ARGUMENT, Helper};
 pub use links::Link;
-pub use machine::{kernel_version, random_hex, total_memory};
+pub use machine::{dev_is_devtmpfs, kernel_release, kernel_version, random_hex, total_memory};
 pub use marks::{Mark, Marks, TAG_DIGITS};
 pub use modules::{can_load, load_module, system_tool};
 pub use process::{KEEPER_NAME, Process, Role};
