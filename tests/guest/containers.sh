@@ -31,7 +31,7 @@ test_a_container_gets_its_nodes_and_loses_them_again() {
   container_gets_its_nodes loop
 }
 
-# marks: long 6.12
+# marks: long new
 test_a_container_gets_the_nodes_of_ublk_and_nbd() {
   mkdir -p /run/tcmu-mem
   make_partitioned_image
@@ -61,7 +61,7 @@ test_a_printed_path_is_the_device_whatever_had_its_name() {
   assert_nothing_left
 }
 
-# marks: one-cpu 6.12
+# marks: one-cpu new
 test_doctor_names_what_a_container_lacks() {
   assert_fails with_own_dev 'setpriv --bounding-set=-mknod tcmu-mem doctor'
   assert_contains "$output" 'without CAP_MKNOD'

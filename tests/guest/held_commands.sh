@@ -49,7 +49,7 @@ assert_a_delayed_read_outlasts_the_detach_of() { # DEVICE READ-COMMAND...
 }
 
 # sg_raw does not send a failed command again, as the block layer might.
-# marks: one-cpu 6.12
+# marks: one-cpu new
 test_detaching_one_path_fails_nothing_on_another() {
   local scsi ublk
   head -c 1M /dev/urandom >old
@@ -63,7 +63,7 @@ test_detaching_one_path_fails_nothing_on_another() {
 has_held_a_read() { [[ $(timeout 10 tcmu-mem fault list hung --json) =~ \"hits\":\ *[1-9] ]]; }
 
 # The attach waits for the kernel's scan of the partition table, which the rule holds.
-# marks: one-cpu 6.12
+# marks: one-cpu new
 test_a_hung_disk_holds_up_no_other_and_clearing_frees_it() {
   local attach
   tcmu-mem create hung --size 1M --timeout 90s --paths 0

@@ -13,7 +13,7 @@ serve_other() {
 
 kill_other() { kill -KILL "$other_pid" && wait_until 30 process_is_gone "$other_pid"; }
 
-# marks: 6.12 timeout=200
+# marks: new timeout=200
 test_two_instances_share_names_and_leave_each_other_alone() {
   local ours theirs device sum their_sum
   start_daemon

@@ -59,7 +59,7 @@ test_the_monitor_gives_way_and_leaves_with_the_last_disk() {
   assert_nothing_left
 }
 
-# marks: long systemd 6.12 timeout=300
+# marks: long systemd new timeout=300
 test_systemd_runs_the_daemon_in_a_unit_of_its_own() {
   local disk sum pid unit
   systemd-run --unit=job --wait --property=LimitFSIZE=1M tcmu-mem create d --size 16M
@@ -85,7 +85,7 @@ test_systemd_runs_the_daemon_in_a_unit_of_its_own() {
 has_suspended() { [[ $(</sys/power/suspend_stats/success) == 1 ]]; }
 delays_sleep() { [[ $(systemd-inhibit --list) == *tcmu-mem* ]]; }
 
-# marks: long systemd 6.12 timeout=300
+# marks: long systemd new timeout=300
 test_the_machine_suspends_with_disks_mounted() {
   local via disk
   for via in ublk nbd loop; do

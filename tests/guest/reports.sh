@@ -75,7 +75,7 @@ test_doctor_says_how_to_add_the_bus_policy() {
   bus_name_is_owned
 }
 
-# marks: 6.12
+# marks: new
 test_stats_count_each_request_of_every_ublk_queue() {
   local disk cpu before counts='[.reads, .bytes_read, .writes, .bytes_written, .errors] | join(" ")'
   disk=$(unwatched "$(tcmu-mem create d --size 4M --via ublk)")

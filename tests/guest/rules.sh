@@ -8,7 +8,7 @@ create_on_every_transport() {
     "$(unwatched "$(tcmu-mem attach d --via nbd)")")
 }
 
-# marks: one-cpu 6.12
+# marks: one-cpu new
 test_a_sense_that_is_no_failure_completes_the_command() {
   local index
   create_on_every_transport
@@ -56,7 +56,7 @@ assert_outcome() { # OUTCOME COMMAND...
   assert_eq "$(<seen)" "$1 $1 $1" "'${*:2}' on loop, ublk and nbd"
 }
 
-# marks: one-cpu 6.12
+# marks: one-cpu new
 test_zeroing_and_discards_meet_rules_alike_on_every_transport() {
   local offset=0 first
   create_on_every_transport
@@ -114,7 +114,7 @@ test_an_invalid_command_is_refused_before_a_rule_sees_it() {
 }
 
 # Each rule's last hit is a chance for two queues to take it both.
-# marks: 6.12
+# marks: new
 test_a_count_is_exact_across_ublk_queues() {
   local disk rules=() round
   for ((round = 0; round < 100; round++)); do rules+=(--fault "error --after $((2000 + round * 40)) --count 3"); done

@@ -176,7 +176,7 @@ take_over_from_each_release() {
   done
 }
 
-# marks: 6.12 timeout=300
+# marks: new timeout=300
 test_todays_daemon_takes_over_from_each_release() { take_over_from_each_release; }
 
 # marks: long 6.1 one-cpu timeout=300

@@ -16,6 +16,13 @@ print_help() {
   sed -n '2,/^[^#]/s/^# \?//p' "$0"
 }
 
+# The guest's kernels, oldest first. The last is the newest of Debian's backports.
+kernels=(6.1 6.12 backports)
+
+check_kernel() { # NAME
+  [[ " ${kernels[*]} " == *" $1 "* && $1 != *' '* ]] || misuse "the kernels are ${kernels[*]}, not '$1'"
+}
+
 # A /dev/kvm without hardware virtualisation cannot run a stock kernel.
 have_kvm() {
   [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo

@@ -13,7 +13,7 @@ report() { # KERNEL FILE NAME VERDICT DURATION
   [[ $4 != ok ]] || touch "$result/passed"
   {
     flock 8
-    printf '%-4s %7s  %-4s  %s/%s\n' "$4" "$5" "$1" "$2" "$3"
+    printf '%-4s %7s  %-9s  %s/%s\n' "$4" "$5" "$1" "$2" "$3"
     if [[ $4 != ok ]] || ((verbose)); then tail -n 300 "$result/log" | awk '{ print "    | " $0 }'; fi
   } 8>"$run/output.lock"
 }
@@ -69,10 +69,10 @@ stop_guest() {
 }
 
 run_lane() { # LANE
-  local boot boots=({6.12,6.1}' '{systemd,one-cpu} {6.1,6.12}' plain') failed_boots=0 vm=''
+  local boot boots=({6.12,6.1,backports}' '{systemd,one-cpu} {backports,6.1,6.12}' plain') failed_boots=0 vm=''
   trap stop_guest EXIT
   # The other lanes take the small groups first, so that each of those is booted once.
-  (($1 > 1)) || boots=({6.12,6.1}' plain' {6.1,6.12}' '{one-cpu,systemd})
+  (($1 > 1)) || boots=({6.12,6.1,backports}' plain' {backports,6.1,6.12}' '{one-cpu,systemd})
   for boot in "${boots[@]}"; do
     while [[ $(unclaimed "${boot% *}" "${boot#* }") ]] && ((failed_boots < 2)); do
       run_guest "$1" "${boot% *}" "${boot#* }" && continue

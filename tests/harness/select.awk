@@ -8,8 +8,9 @@ function refuse(why) {
 
 function runs_on(kernel) {
   if (only != "" && only != kernel) return 0
-  if ("6.12" in marks || "6.1" in marks) return kernel in marks
-  return kernel == "6.12" || only != "" || long || "main" in marks
+  if ("6.12" in marks || "6.1" in marks || "backports" in marks) return kernel in marks && (kernel != "backports" || long || only != "")
+  if ("new" in marks && kernel == "6.1") return 0
+  return kernel == "6.12" || only != "" || long || ("main" in marks && kernel == "6.1")
 }
 
 function boot() {
@@ -30,7 +31,7 @@ FNR == 1 {
 /^# marks:/ {
   for (i = 3; i <= NF; i++) {
     if ($i ~ /^timeout=[0-9]+$/) seconds = substr($i, 9) + 0
-    else if ($i ~ /^(main|long|systemd|one-cpu|spoils|6\.12|6\.1)$/) marks[$i] = 1
+    else if ($i ~ /^(main|long|systemd|one-cpu|spoils|new|6\.1|6\.12|backports)$/) marks[$i] = 1
     else refuse("unknown mark " $i)
   }
 }
@@ -43,6 +44,7 @@ FNR == 1 {
       ("test_" name) ~ ("^(" ENVIRON["PATTERN"] ")$"))) {
     select("6.12")
     select("6.1")
+    select("backports")
   }
 }
 
