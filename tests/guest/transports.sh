@@ -21,7 +21,7 @@ exercise_path() { # NAME DEVICE OTHER...
   for other in "${@:2}"; do assert_eq "$(disk_sum "$other" 4)" "$(zeros_sum 4)" "$other after zeroing $2"; done
 }
 
-# marks: 6.12
+# marks: new
 test_three_transports_show_the_same_bytes() {
   local scsi ublk nbd
   scsi=$(tcmu-mem create d --size 16M)
@@ -33,7 +33,7 @@ test_three_transports_show_the_same_bytes() {
   exercise_path d "$ublk" "$scsi" "$nbd"
   exercise_path d "$nbd" "$scsi" "$ublk"
 
-  assert_refused 'detach it' tcmu-mem resize d 32M
+  [[ $KERNEL == backports ]] || assert_refused 'detach it' tcmu-mem resize d 32M
   tcmu-mem detach d "$ublk"
   [[ ! -e $ublk ]] || fail "$ublk is still there"
   tcmu-mem resize d 32M
@@ -47,13 +47,44 @@ test_three_transports_show_the_same_bytes() {
   assert_eq "$(blockdev --getsize64 "$nbd")" 0
 }
 
+# marks: backports
+test_a_mounted_ublk_device_grows_and_keeps_its_size_across_a_kill() {
+  local ublk scsi sum
+  start_daemon
+  ublk=$(tcmu-mem create d --size 16M --via ublk)
+  scsi=$(tcmu-mem attach d)
+  mkfs.ext4 -q "$ublk"
+  mount "$ublk" /media
+  tcmu-mem resize d 32M
+  kill_daemon
+  start_daemon
+  assert_eq "$(blockdev --getsize64 "$ublk")" $((32 << 20))
+  tcmu-mem resize d 64M
+  resize2fs "$ublk"
+  sum=$(scribble /media/file 40)
+  umount /media
+  mount "$scsi" /media
+  assert_eq "$(cksum </media/file)" "$sum"
+}
+
+# marks: new
+test_a_ublk_device_comes_with_its_partitions() {
+  local round
+  truncate -s 8M image
+  printf ',1M\n,\n' | sfdisk --quiet image
+  for ((round = 0; round < $(rounds 1 5); round++)); do
+    # shellcheck disable=SC2016 # the command expands it
+    tcmu-mem run --from image --via ublk -- sh -c 'test -b "$DISK"p1 && test -b "$DISK"p2'
+  done
+}
+
 # marks: 6.1
 test_a_kernel_without_ublk_says_so_and_has_nbd() {
   assert_refused 'this kernel has no ublk' tcmu-mem create d --size 16M --via ublk
   exercise_path d "$(tcmu-mem create d --size 16M --via nbd)"
 }
 
-# marks: 6.12 timeout=200
+# marks: new timeout=200
 test_kills_under_load_are_only_a_pause() {
   local ublk nbd round jobs=() device
   start_daemon
@@ -83,7 +114,7 @@ test_kills_under_load_are_only_a_pause() {
 
 every_disk_is_busy() { tcmu-mem stats --json | jq -e 'all(.commands > 100)' >/dev/null; }
 
-# marks: one-cpu 6.12
+# marks: one-cpu new
 test_faults_and_power_cuts_reach_every_transport() {
   local ublk nbd device held
   head -c 4096 /dev/urandom >block
@@ -173,7 +204,7 @@ test_nbd_clients_agree_with_the_disk() {
   [[ ! -e 'a b.sock' ]] || fail 'the socket is still there'
 }
 
-# marks: one-cpu 6.12
+# marks: one-cpu new
 test_a_disk_outlives_its_backstore_while_another_path_holds_it() {
   local ublk
   head -c 4096 /dev/urandom >block

@@ -14,6 +14,7 @@ pub const START_USER_RECOVERY: u32 = READS_AND_WRITES | 0x10;
 pub const END_USER_RECOVERY: u32 = READS_AND_WRITES | 0x11;
 pub const GET_FEATURES: u32 = READS | 0x13;
 pub const DEL_DEV_ASYNC: u32 = READS | 0x14;
+pub const UPDATE_SIZE: u32 = READS_AND_WRITES | 0x15;
 
 pub const FETCH_REQ: u32 = 0xC010_7520;
 pub const COMMIT_AND_FETCH_REQ: u32 = 0xC010_7521;
@@ -22,6 +23,8 @@ pub const F_USER_RECOVERY: u64 = 1 << 3;
 pub const F_USER_RECOVERY_REISSUE: u64 = 1 << 4;
 pub const F_CMD_IOCTL_ENCODE: u64 = 1 << 6;
 pub const F_USER_COPY: u64 = 1 << 7;
+pub const F_UPDATE_SIZE: u64 = 1 << 10;
+pub const F_NO_AUTO_PART_SCAN: u64 = 1 << 18;
 
 pub const STATE_DEAD: u16 = 0;
 pub const STATE_QUIESCED: u16 = 2;

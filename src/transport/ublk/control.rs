@@ -15,6 +15,7 @@ const FEATURES: u64 = abi::F_USER_RECOVERY
     | abi::F_USER_RECOVERY_REISSUE
     | abi::F_CMD_IOCTL_ENCODE
     | abi::F_USER_COPY;
+const OPTIONAL_FEATURES: u64 = abi::F_UPDATE_SIZE | abi::F_NO_AUTO_PART_SCAN;
 const DEPTH: u16 = 128;
 const MAX_TRANSFER: u32 = 1 << 20;
 const MAX_DISCARD: u32 = 1 << 31;
@@ -68,12 +69,18 @@ impl Control {
         )?))
     }
 
-    /// A device with a queue for each CPU, not yet started.
-    pub fn add(&mut self, config: &Config, mark: u64) -> Result<DeviceInfo> {
+    /// A kernel that cannot tell has none.
+    pub fn features(&mut self) -> u64 {
         let mut features = 0;
         let asked = self.0.call(abi::GET_FEATURES, ANY_NUMBER, 0, &mut features);
+        asked.map_or(0, |()| features)
+    }
+
+    /// A device with a queue for each CPU, not yet started.
+    pub fn add(&mut self, config: &Config, mark: u64) -> Result<DeviceInfo> {
+        let features = self.features();
         require!(
-            asked.is_ok() && features & FEATURES == FEATURES,
+            features & FEATURES == FEATURES,
             Unsupported,
             "this kernel's ublk is too old; boot 6.5 or later, or use --via loop"
         );
@@ -84,7 +91,7 @@ impl Control {
             depth: DEPTH,
             max_transfer: MAX_TRANSFER,
             number: ANY_NUMBER,
-            flags: FEATURES,
+            flags: FEATURES | features & OPTIONAL_FEATURES,
             mark,
             ..DeviceInfo::default()
         };
@@ -113,6 +120,12 @@ impl Control {
         self.0
             .call(abi::START_DEV, number, server_pid.into(), &mut ())
             .context("cannot start the ublk device")
+    }
+
+    pub fn resize(&mut self, number: u32, size: u64) -> Result<()> {
+        self.0
+            .call(abi::UPDATE_SIZE, number, size >> abi::SECTOR_SHIFT, &mut ())
+            .context("cannot resize the ublk device")
     }
 
     /// Removes the block device, which ends the queues.

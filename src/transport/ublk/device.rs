@@ -14,7 +14,7 @@ use super::control::Control;
 use super::mark::Mark;
 use super::task::Task;
 use super::worker::Worker;
-use crate::api::refuse;
+use crate::api::require;
 use crate::engine::Disk;
 use crate::host::{BlockDevice, Helper, Marks, entries, file_name};
 use crate::transport::alarm::Alarm;
@@ -110,10 +110,28 @@ impl Device {
             pid: std::process::id(),
         }
         .run();
-        let tuned = started.and_then(|()| block_device(device.number).tune(&SETTINGS));
+        let tuned = started.and_then(|()| {
+            let block = block_device(device.number);
+            // A kernel with this flag would look for partitions in the background, after we have returned.
+            if info.flags & abi::F_NO_AUTO_PART_SCAN != 0 {
+                block.make_nodes()?;
+                // As in the kernel's own scan, an unreadable table is no failure.
+                let _ = block.reread_partitions();
+            }
+            block.tune(&SETTINGS)
+        });
         tuned
             .inspect_err(|_| drop(device.remove()))
             .map(|()| device)
+    }
+
+    /// None if someone else has removed the device, whose number may be another's by now.
+    fn control(&self) -> Result<Option<Control>> {
+        let mut control = Control::open()?;
+        let info = control.info(self.number);
+        Ok(info
+            .is_ok_and(|info| info.mark == self.mark)
+            .then_some(control))
     }
 
     /// No queue speaks to the kernel unless all can: it would wait for ever for the missing one.
@@ -179,27 +197,32 @@ impl Path for Device {
     }
 
     fn check_can_grow(&self) -> Result<()> {
-        refuse!(
+        require!(
+            Control::open()?.features() & abi::F_UPDATE_SIZE != 0,
             Unsupported,
-            "{} cannot grow while it is attached; detach it, resize the disk, and attach it again",
+            "{} cannot grow before Linux 6.16; detach it, resize the disk, and attach it again",
             self.address()
-        )
+        );
+        Ok(())
+    }
+
+    fn grow(&self, size: u64) -> Result<()> {
+        match self.control()? {
+            Some(mut control) => control.resize(self.number, size),
+            None => Ok(()),
+        }
     }
 
     fn remove(&self) -> Result<()> {
-        // Someone else may have removed it, and its number may be another device's by now.
-        if !Control::open()?
-            .info(self.number)
-            .is_ok_and(|info| info.mark == self.mark)
-        {
+        let Some(mut control) = self.control()? else {
             return Ok(());
-        }
+        };
         self.queues.stop();
         Task::Stop {
             number: self.number,
         }
         .run()?;
         self.queues.join();
-        Control::open()?.delete(self.number)
+        control.delete(self.number)
     }
 }
