@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::ValueEnum;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::error::{Result, error, refuse, require};
+use super::model::Model;
 use super::options::{
     Options, parse_limit, parse_physical, parse_product, parse_serial, parse_vendor,
 };
+use super::values::{choice_name, parse_choice, parse_switch};
 
 /// The TCMU subtype that this handler serves: `user:mem` in targetcli.
 pub const SUBTYPE: &str = "mem";
@@ -17,37 +18,14 @@ pub const CFGSTRING_HELP: &str =
 const KEYS: &str = "physical, limit, serial, vendor, product, read-only, rotational, allow-erase, from, cache, persist";
 /// The kernel keeps 255 bytes of `mem/CFGSTRING`.
 const MAX_LEN: usize = 255 - SUBTYPE.len() - 1;
+/// What fits after the subtype of any instance. Past it, keys take their short spellings.
+const ROOMY_LEN: usize = 240;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'/')
     .remove(b'.')
     .remove(b'-')
-    .remove(b'_');
-
-fn parse_switch(value: Option<&str>) -> Result<bool> {
-    match value.map(str::to_ascii_lowercase).as_deref() {
-        None | Some("1" | "yes" | "true" | "on") => Ok(true),
-        Some("0" | "no" | "false" | "off") => Ok(false),
-        Some(_) => refuse!(Invalid, "write yes or no"),
-    }
-}
-
-fn parse_choice<T: ValueEnum>(text: &str) -> Result<T> {
-    let choices = || {
-        T::value_variants()
-            .iter()
-            .map(choice_name)
-            .collect::<Vec<_>>()
-            .join(" or ")
-    };
-    T::from_str(text, true).map_err(|_| error!(Invalid, "write {}", choices()))
-}
-
-fn choice_name(choice: &impl ValueEnum) -> String {
-    choice
-        .to_possible_value()
-        .map(|value| value.get_name().to_owned())
-        .unwrap_or_default()
-}
+    .remove(b'_')
+    .remove(b'+');
 
 fn parse_image(text: &str) -> Result<PathBuf> {
     require!(
@@ -81,11 +59,11 @@ impl Options {
                 .split_once('=')
                 .map_or((item, None), |(key, value)| (key, Some(value)));
             require!(
-                !seen.contains(&key),
+                !seen.contains(&Model::short_key(key)),
                 Invalid,
                 "the key {key:?} is given twice; keep one"
             );
-            seen.push(key);
+            seen.push(Model::short_key(key));
             let known = options
                 .set(key, value)
                 .map_err(|error| error.during(format!("bad value for {key:?}")))?;
@@ -107,7 +85,11 @@ impl Options {
                         "\"timeout\" is not a cfgstring key; set the attribute cmd_time_out"
                     )
                 }
-                _ => refuse!(Invalid, "unknown key {key:?}; the keys are {KEYS}"),
+                _ => refuse!(
+                    Invalid,
+                    "unknown key {key:?}; the keys are {KEYS}, {}",
+                    Model::KEYS.join(", ")
+                ),
             }
         }
         Ok(options)
@@ -137,7 +119,7 @@ impl Options {
             "cache" => self.cache = Some(parse_choice(text()?)?),
             "persist" => self.persist = parse_switch(value)?,
             "origin" => self.origin = Some(parse_choice(text()?)?),
-            _ => return Ok(false),
+            _ => return self.model.set(key, decoded.as_deref()),
         }
         Ok(true)
     }
@@ -163,13 +145,20 @@ impl Options {
             ("persist", switch(self.persist)),
             ("origin", self.origin.as_ref().map(choice_name)),
         ];
-        let items = values.iter().filter_map(|(key, value)| {
-            Some(format!(
-                "{key}={}",
-                utf8_percent_encode(value.as_ref()?, ESCAPED)
-            ))
-        });
-        let text = items.collect::<Vec<_>>().join(";");
+        let given = values
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?)));
+        let items: Vec<_> = given.chain(self.model.items()).collect();
+        let spell = |name: fn(&str) -> &str| {
+            let items = items.iter().map(|(key, value)| {
+                format!("{}={}", name(key), utf8_percent_encode(value, ESCAPED))
+            });
+            items.collect::<Vec<_>>().join(";")
+        };
+        let mut text = spell(|key| key);
+        if text.len() > ROOMY_LEN {
+            text = spell(Model::short_key);
+        }
         require!(
             text.len() <= MAX_LEN,
             Invalid,
@@ -206,8 +195,17 @@ mod tests {
             cache: Some(Cache::Volatile),
             persist: true,
             origin: Some(Origin::Clone),
+            model: Model::default(),
         };
-        for options in [options, Options::default()] {
+        let every_key = "rev=1%20;lowest-aligned=7;io-min=4K;io-opt=none;max-transfer=4608;\
+            discard=unmap+write-same-10;dg=1M;da=512;dm=1G;dz=no;wm=33553920;removable;type=cdrom;\
+            zoned=8M;zone-conventional=2;zone-max-open=3;alua";
+        let kinds = Options {
+            vendor: Some(String::new()),
+            ..Options::from_cfgstring(every_key).unwrap()
+        };
+        assert_eq!(kinds.model.items().len(), Model::KEYS.len());
+        for options in [options, kinds, Options::default()] {
             assert_eq!(
                 Options::from_cfgstring(&options.to_cfgstring().unwrap()).unwrap(),
                 options
@@ -218,11 +216,17 @@ mod tests {
     #[test]
     fn the_keys_are_the_flags() {
         let command = Options::augment_args(clap::Command::new("create"));
-        let flags: Vec<_> = command
+        let mut flags: Vec<_> = command
             .get_arguments()
             .filter_map(|argument| argument.get_long())
             .collect();
-        assert_eq!(flags.join(", "), KEYS);
+        let mut keys: Vec<_> = KEYS
+            .split(", ")
+            .chain(Model::KEYS.iter().copied())
+            .collect();
+        flags.sort_unstable();
+        keys.sort_unstable();
+        assert_eq!(flags, keys);
         assert!(
             flags
                 .iter()
@@ -247,6 +251,8 @@ mod tests {
             ("serial=%FF", "not UTF-8"),
             ("cache=fast", "write none or volatile"),
             ("limit=1G;limit=2G", "twice"),
+            ("zoned=1M;z=2M", "twice"),
+            ("discard=trim", "\"discard\": write unmap"),
             ("limit=1G,physical=4096", "comma"),
             ("size=1G", "targetcli's own size="),
             (&"x".repeat(300), "the most is 251"),

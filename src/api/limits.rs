@@ -9,6 +9,7 @@ pub const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
 pub const MAX_SIZE: u64 = 1 << 50;
 pub const MAX_DISKS: usize = 1000;
 pub const MAX_SNAPSHOTS: usize = 1000;
+pub const MAX_ZONES: u64 = 1 << 20;
 pub const MAX_RULES: usize = 100;
 pub const MAX_NAME_LEN: usize = 64;
 /// Paths from one `create`.

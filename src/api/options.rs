@@ -6,7 +6,8 @@ use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, require};
-use super::values::{human_size, parse_size};
+use super::model::Model;
+use super::values::{check_size, human_size, parse_size};
 
 /// The first page written takes four more for the tree above it.
 const LEAST_LIMIT: u64 = 64 << 10;
@@ -70,6 +71,9 @@ pub struct Options {
     #[arg(long)]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub persist: bool,
+    #[command(flatten)]
+    #[serde(skip_serializing_if = "Model::is_plain")]
+    pub model: Model,
     #[arg(skip)]
     pub origin: Option<Origin>,
 }
@@ -90,7 +94,30 @@ impl Options {
             Invalid,
             "physical={physical} is less than the logical block size; give at least {block_size}"
         );
-        Ok(())
+        self.model.validate(block_size, physical)
+    }
+
+    /// The capacity that a disk with these options has for `size`. They are valid.
+    pub fn capacity(&self, size: u64, block_size: u32) -> Result<u64> {
+        let (size, physical) = (
+            check_size(size, block_size)?,
+            self.physical.unwrap_or(block_size),
+        );
+        self.model
+            .check_capacity(size, block_size, physical)
+            .map(|()| size)
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.read_only || self.model.is_cdrom()
+    }
+
+    /// Whether a name is blank or has a space at an end, which the first release refuses.
+    pub fn has_padded_identity(&self) -> bool {
+        [&self.serial, &self.vendor, &self.product]
+            .into_iter()
+            .flatten()
+            .any(|text| text.is_empty() || text.trim() != text)
     }
 }
 
@@ -122,17 +149,12 @@ fn check_limit(limit: u64) -> Result<u64> {
 }
 
 /// INQUIRY's fields hold printable ASCII and are padded with spaces.
-fn parse_identity(text: &str, most: usize) -> Result<String> {
+pub(super) fn parse_identity(text: &str, most: usize) -> Result<String> {
     let printable = text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
     require!(
-        printable && (1..=most).contains(&text.len()),
+        printable && text.len() <= most,
         Invalid,
-        "give 1 to {most} printable ASCII characters"
-    );
-    require!(
-        text.trim() == text,
-        Invalid,
-        "initiators drop spaces at either end; leave them out"
+        "give at most {most} printable ASCII characters"
     );
     Ok(text.to_owned())
 }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
+//! | 3 | The options' `model`, and blank or padded names |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -19,7 +20,7 @@ use super::spec::{DiskOrSnapshot, DiskSpec};
 use super::transport::Transport;
 use super::values::parse_name;
 
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 pub const FIRST_PROTOCOL: u32 = 1;
 
 /// The daemon's first line, sent once it is ready and will not leave before it has answered. It alone
@@ -140,6 +141,11 @@ impl Request {
     /// The first version that has all of it. The daemon of version 1 would overlook a newer field.
     pub fn needs_protocol(&self) -> u32 {
         match self {
+            Request::Create(spec)
+                if !spec.options.model.is_plain() || spec.options.has_padded_identity() =>
+            {
+                3
+            }
             Request::Create(spec) if spec.options.persist => 2,
             Request::GrantOwned { .. } | Request::KeepOwned => 2,
             _ => FIRST_PROTOCOL,

@@ -5,11 +5,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, require};
-use super::limits::{DEFAULT_BLOCK_SIZE, MAX_DURATION, MAX_NAME_LEN, MAX_PATHS, MAX_RULES};
+use super::limits::{MAX_DURATION, MAX_NAME_LEN, MAX_PATHS, MAX_RULES};
+use super::model::Model;
 use super::options::Options;
 use super::rule::Rule;
 use super::transport::Transport;
-use super::values::{check_block_size, check_size, check_timeout, parse_name};
+use super::values::{check_block_size, check_timeout, parse_name};
 
 /// A disk as it is now, or one of its snapshots.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -98,17 +99,28 @@ impl DiskSpec {
         spec.validate_all_but_name().map(|()| spec)
     }
 
+    /// For a disk that is not a clone.
+    pub fn block_size_or_default(&self) -> u32 {
+        self.block_size
+            .unwrap_or_else(|| self.options.model.default_block_size())
+    }
+
     /// Refuses what is wrong whatever the daemon holds.
     pub fn validate(&self) -> Result<()> {
         parse_name(&self.name).and_then(|_| self.validate_all_but_name())
     }
 
     fn validate_all_but_name(&self) -> Result<()> {
-        let block_size = check_block_size(self.block_size.unwrap_or(DEFAULT_BLOCK_SIZE).into())?;
+        let block_size = check_block_size(self.block_size_or_default().into())?;
+        let mut options = self.options.clone();
+        if matches!(self.source, Source::Clone(_)) {
+            // It is judged once the parent has filled it in.
+            options.model = Model::default();
+        }
+        options.validate(block_size)?;
         self.size
-            .map(|size| check_size(size, block_size))
+            .map(|size| options.capacity(size, block_size))
             .transpose()?;
-        self.options.validate(block_size)?;
         let timeout = self.timeout_seconds.map_or(MAX_DURATION, |seconds| {
             std::time::Duration::from_secs(seconds.into())
         });

@@ -1,4 +1,4 @@
-//! The protocol. A change to a message that `VERSION_2` notices needs a new `PROTOCOL`.
+//! The protocol. A change to a message that these lists notice needs a new `PROTOCOL`.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -35,6 +35,9 @@ const VERSION_2: &[&str] = &[
     r#"{"GrantOwned":{"uid":1}}"#,
     r#""KeepOwned""#,
 ];
+const VERSION_3: &[&str] = &[
+    r#"{"Create":{"name":"d","size":512,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"model":{"revision":null,"lowest_aligned":7,"io_min":null,"io_opt":0,"max_transfer":null,"discard":{"unmap":true,"write_same_16":false,"write_same_10":false},"discard_granularity":null,"discard_alignment":null,"discard_max":null,"discard_zeroes":false,"write_same_max":null,"removable":true,"type":"disk","zoned":null,"zone_conventional":null,"zone_max_open":null,"alua":false},"origin":null},"contents":"Empty","way":"Loop","paths":1,"faults":[],"owned":false}}"#,
+];
 
 /// What the daemon makes of these lines, and what it sends after its greeting if it then warns and fails.
 fn exchange(lines: &[&str]) -> (Result<Request>, String) {
@@ -57,15 +60,15 @@ fn refusal(line: &str) -> Error {
 
 #[test]
 fn every_request_is_on_the_wire_as_its_version_has_it() {
-    assert_eq!(PROTOCOL, 2);
-    let lines = || VERSION_1.iter().chain(VERSION_2);
+    assert_eq!(PROTOCOL, 3);
+    let lines = || VERSION_1.iter().chain(VERSION_2).chain(VERSION_3);
     for line in lines() {
         assert_eq!(
             serde_json::to_string(&exchange(&[r#"{"protocol":2}"#, line]).0.unwrap()).unwrap(),
             *line
         );
     }
-    for (version, lines) in [(1, VERSION_1), (2, VERSION_2)] {
+    for (version, lines) in [(1, VERSION_1), (2, VERSION_2), (3, VERSION_3)] {
         assert!(
             lines
                 .iter()
@@ -102,7 +105,7 @@ fn each_client_is_answered_in_its_own_version() {
 
 #[test]
 fn an_unknown_field_is_refused_by_name_at_any_depth() {
-    for line in VERSION_1.iter().chain(VERSION_2) {
+    for line in VERSION_1.iter().chain(VERSION_2).chain(VERSION_3) {
         for (at, _) in line.match_indices('{') {
             let changed = format!("{}\"colour\":1,{}", &line[..=at], &line[at + 1..]);
             let refusal = refusal(&changed);

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use clap::ValueEnum;
+
 use super::error::{Result, error, refuse, require};
 use super::limits::{MAX_DURATION, MAX_NAME_LEN, MAX_SIZE};
 
@@ -35,6 +37,43 @@ pub fn human_size(bytes: u64) -> String {
         number.trim_end_matches(".0"),
         ["B", "K", "M", "G", "T", "P", "E"][power]
     )
+}
+
+/// The shortest text that `parse_size` reads as exactly this.
+pub fn exact_size(bytes: u64) -> String {
+    let power = (bytes.trailing_zeros() / 10).min(5) as usize * usize::from(bytes > 0);
+    let unit = ["", "K", "M", "G", "T", "P"][power];
+    format!("{}{unit}", bytes >> (10 * power))
+}
+
+pub fn parse_switch(value: Option<&str>) -> Result<bool> {
+    match value.map(str::to_ascii_lowercase).as_deref() {
+        None | Some("1" | "yes" | "true" | "on") => Ok(true),
+        Some("0" | "no" | "false" | "off") => Ok(false),
+        Some(_) => refuse!(Invalid, "write yes or no"),
+    }
+}
+
+pub fn parse_choice<T: ValueEnum>(text: &str) -> Result<T> {
+    let choices = || {
+        T::value_variants()
+            .iter()
+            .map(choice_name)
+            .collect::<Vec<_>>()
+            .join(" or ")
+    };
+    T::from_str(text, true).map_err(|_| error!(Invalid, "write {}", choices()))
+}
+
+pub fn choice_name(choice: &impl ValueEnum) -> String {
+    choice
+        .to_possible_value()
+        .map(|value| value.get_name().to_owned())
+        .unwrap_or_default()
+}
+
+pub fn parse_yes_or_no(text: &str) -> Result<bool> {
+    parse_switch(Some(text))
 }
 
 pub fn parse_block_size(text: &str) -> Result<u32> {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::api::limits::{DEFAULT_BLOCK_SIZE, DEFAULT_TIMEOUT_SECONDS, MAX_SIZE};
-use crate::api::{DiskSpec, Options, Origin, Result, Source, check_size, human_size, require};
+use crate::api::limits::{DEFAULT_TIMEOUT_SECONDS, MAX_SIZE};
+use crate::api::{DiskSpec, Options, Origin, Result, Source, human_size, require};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
@@ -31,10 +31,10 @@ impl Config {
 
     /// For a disk that is not a clone.
     pub fn of(spec: &DiskSpec) -> Result<Config> {
-        let block_size = spec.block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
+        let block_size = spec.block_size_or_default();
         let size = spec
             .size
-            .map_or(Ok(0), |size| check_size(size, block_size))?;
+            .map_or(Ok(0), |size| spec.options.capacity(size, block_size))?;
         if let Source::Image(Some(len)) = spec.source {
             require!(
                 size == 0 || len <= size,
@@ -60,12 +60,13 @@ impl Config {
             allow_erase: own.allow_erase || parent.allow_erase,
             cache: own.cache.or(parent.cache),
             origin: own.origin.or(Some(Origin::Clone)),
+            model: own.model.clone().or(&parent.model),
             ..own
         };
         let block_size = spec.block_size.unwrap_or(self.block_size);
         options.validate(block_size)?;
         let size = spec.size.unwrap_or(len.next_multiple_of(block_size.into()));
-        let size = check_size(size, block_size)?;
+        let size = options.capacity(size, block_size)?;
         require!(
             size >= len,
             Invalid,

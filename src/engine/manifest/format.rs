@@ -1,6 +1,7 @@
 //! The `disk` of a manifest, as it is on file. Users have such files, so no field here ever changes.
 //! A new one has a default, is left out at that default, and is named by `requires` when it is not.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -41,6 +42,9 @@ pub struct Options {
     pub origin: Option<Origin>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub persist: bool,
+    /// Keys and values as in a cfgstring, whose spellings never change either. Each key is a feature.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub model: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

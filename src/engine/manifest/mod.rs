@@ -13,7 +13,9 @@ use super::fault::{Active, Faults};
 use super::record::{Phase, Record};
 use super::store::Description;
 use crate::api::limits::MAX_SIZE;
-use crate::api::{Blocks, Cut, NbdAddress, Options, Result, Rule, check_block_size, require};
+use crate::api::{
+    Blocks, Cut, Model, NbdAddress, Options, Result, Rule, check_block_size, require,
+};
 use crate::host::Process;
 
 /// How the reason ends where the first release has stored a failure that would have passed.
@@ -61,11 +63,13 @@ impl Manifest {
             NbdAddress::Unix(path) => format::Listener::Unix(path.clone()),
             NbdAddress::Tcp(address) => format::Listener::Tcp(*address),
         });
+        let model = config.options.model.items().into_iter();
+        let model = model.map(|(key, value)| (key.to_owned(), value));
         Manifest {
             name: config.name.clone(),
             size: config.size,
             block_size: config.block_size,
-            options: convert!(config.options => format::Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin }),
+            options: convert!(config.options => format::Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin; model: model.collect() }),
             own_serial: config.own_serial.clone(),
             timeout_seconds: config.timeout_seconds,
             phase: match &record.phase {
@@ -91,13 +95,24 @@ impl Manifest {
         }
     }
 
+    fn model(&self) -> Result<Model> {
+        let mut model = Model::default();
+        for (key, value) in &self.options.model {
+            let known = model
+                .set(key, Some(value))
+                .map_err(|error| error.during(key))?;
+            require!(known, Invalid, "no disk has the option {key:?}");
+        }
+        Ok(model)
+    }
+
     /// Refuses values that no release writes.
     pub fn record(&self) -> Result<Record> {
         let config = Config {
             name: self.name.clone(),
             size: self.size,
             block_size: check_block_size(self.block_size.into())?,
-            options: convert!(self.options => Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin }),
+            options: convert!(self.options => Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin; model: self.model()? }),
             own_serial: self.own_serial.clone(),
             timeout_seconds: self.timeout_seconds,
         };
@@ -108,6 +123,9 @@ impl Manifest {
             "no disk has a size of {}",
             self.size
         );
+        if self.size > 0 {
+            config.options.capacity(self.size, self.block_size)?;
+        }
         let rules = self.faults.rules.iter().map(|active| Active {
             id: active.id,
             slot: active.slot,
@@ -151,15 +169,34 @@ impl Manifest {
 }
 
 const PERSIST: &str = "persist";
+const PADDED_IDENTITY: &str = "padded-identity";
 
 impl Description for Manifest {
-    const FEATURES: &[&str] = &[PERSIST];
+    const FEATURES: &[&str] = &{
+        let others = [PERSIST, PADDED_IDENTITY];
+        let mut all = [""; Model::KEYS.len() + 2];
+        let (keys, rest) = all.split_at_mut(Model::KEYS.len());
+        keys.copy_from_slice(Model::KEYS);
+        rest.copy_from_slice(&others);
+        all
+    };
 
     fn requires(&self) -> Vec<&'static str> {
-        self.options
-            .persist
-            .then_some(PERSIST)
-            .into_iter()
+        let names = Options {
+            serial: self.options.serial.clone(),
+            vendor: self.options.vendor.clone(),
+            product: self.options.product.clone(),
+            ..Options::default()
+        };
+        let others = [
+            (PERSIST, self.options.persist),
+            (PADDED_IDENTITY, names.has_padded_identity()),
+        ];
+        let keys = Model::KEYS
+            .iter()
+            .map(|&key| (key, self.options.model.contains_key(key)));
+        keys.chain(others)
+            .filter_map(|(feature, used)| used.then_some(feature))
             .collect()
     }
 

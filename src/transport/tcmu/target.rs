@@ -28,7 +28,7 @@ impl Target {
         let unit = Unit::new(Config {
             physical_block_size: config.physical_block_size(),
             optimal_transfer_blocks,
-            read_only: config.options.read_only,
+            read_only: config.options.is_read_only(),
             rotational: config.options.rotational,
             allow_erase: config.options.allow_erase,
             write_cache: config.options.is_volatile(),
