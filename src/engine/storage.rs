@@ -25,6 +25,7 @@ impl Storage {
     }
 
     pub fn used_bytes(&self) -> u64 {
+        self.0.budget.collect_garbage();
         self.0.budget.used_bytes()
     }
 

@@ -88,15 +88,12 @@ impl Disk {
     }
 
     pub fn discard_all(&self) -> Result<()> {
-        self.state
-            .write()
-            .volume
-            .discard(0, MAX_SIZE)
+        self.change_and_collect(|state| state.volume.discard(0, MAX_SIZE))
             .map_err(from_store)
     }
 
     pub(in crate::engine) fn erase(&self) -> Result<()> {
-        self.change(|state| {
+        self.change_and_collect(|state| {
             state.runtime.deleted = true;
             state.runtime.generation += 1;
             state
@@ -159,18 +156,17 @@ impl Disk {
         state.open_snapshot(tag)?;
         let manifest = state.manifest();
         let pages = state.volume.remove_snapshot(tag, &manifest);
-        // Freeing them takes time, in which I/O can go on.
         drop(state);
-        pages
-            .map(drop)
-            .map_err(|error| Error::from(error).during("cannot remove the snapshot"))
+        let removed = pages.map(drop);
+        self.collect_garbage();
+        removed.map_err(|error| Error::from(error).during("cannot remove the snapshot"))
     }
 
     /// The disk keeps its size: what it has gained since the snapshot reads as zeros.
     pub fn rollback(&self, tag: &str) -> Result<()> {
-        let replaced = self.change(|state| -> Result<Frozen> {
+        self.change_and_collect(|state| {
             state.require_data()?;
-            let (snapshot, replaced) = (state.open_snapshot(tag)?, state.volume.freeze(0));
+            let snapshot = state.open_snapshot(tag)?;
             if state.config().options.is_volatile() {
                 state.volume.roll_to_durably(&snapshot);
             } else {
@@ -179,10 +175,8 @@ impl Disk {
             state.runtime.generation += 1;
             state.runtime.draining = false;
             state.raise(Attention::MediumChanged);
-            Ok(replaced)
-        });
-        // Its pages are freed here, outside the lock.
-        replaced.map(drop)
+            Ok(())
+        })
     }
 
     /// A new disk that shares the pages of `source`, which is of this disk.
@@ -206,6 +200,8 @@ impl Disk {
     /// The memory that only the disk, or only this snapshot, refers to. It holds the lock for one short
     /// step of the walk at a time.
     pub fn own_bytes(&self, tag: Option<&str>) -> u64 {
+        // Until garbage is collected, what it refers to looks shared.
+        self.collect_garbage();
         let mut survey = Survey::default();
         loop {
             if let Some(bytes) = self.state().volume.survey(tag, &mut survey) {

@@ -28,7 +28,7 @@ impl State {
 
 impl Disk {
     pub fn power_cut(&self, cut: Cut) -> Result<()> {
-        self.change(|state| {
+        self.change_and_collect(|state| {
             state.require_data()?;
             let name = &state.config().name;
             require!(

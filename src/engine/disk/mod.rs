@@ -87,6 +87,19 @@ impl Disk {
         outcome
     }
 
+    /// Waits for the memory that changes have let go of. It holds no lock meanwhile, so I/O goes on.
+    fn collect_garbage(&self) {
+        let budget = self.state().volume.budget();
+        budget.collect_garbage();
+    }
+
+    /// As `change`, for one that may let go of many pages. They are free when it returns.
+    fn change_and_collect<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let outcome = self.change(change);
+        self.collect_garbage();
+        outcome
+    }
+
     /// See [`State::edit`].
     pub fn edit<T>(&self, change: impl FnOnce(&mut Record) -> T) -> Result<T> {
         self.change(|state| state.edit(change))

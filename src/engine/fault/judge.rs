@@ -54,6 +54,7 @@ struct Contact {
 
 impl Active {
     /// Whether it strikes requests of this class, wherever they are.
+    #[inline]
     fn strikes(&self, operation: Operation) -> bool {
         let (effect, on) = (self.rule.kind, self.rule.strikes());
         let needs_data = matches!(
@@ -180,6 +181,18 @@ impl Faults {
         };
         (operation.is_write() || operation == Operation::Flush)
             && counters[ARMED_COUNTER].fetch_add(1, Relaxed) >= after.saturating_sub(1)
+    }
+
+    /// Whether a read or a write of these bytes is of no concern to any rule or to an armed power cut: none
+    /// would count it, and it mends no bad sector.
+    #[inline]
+    pub fn ignores(&self, operation: Operation, bytes: &Range<u64>, shift: u32) -> bool {
+        let writes = operation == Operation::Write;
+        let concerns = |active: &Active| {
+            (active.strikes(operation) || writes && active.rule.kind == Effect::BadSector)
+                && active.overlap(bytes, shift).is_some()
+        };
+        !(writes && self.armed.is_some() || self.rules().iter().any(concerns))
     }
 
     /// Every matching rule counts the request, which is valid, and the first that strikes decides.

@@ -169,3 +169,34 @@ fn a_count_is_exact_across_threads() {
         assert_eq!(struck, 3000);
     }
 }
+
+#[test]
+fn a_request_is_ignored_only_if_no_rule_would_count_it_and_it_mends_nothing() {
+    for rule in [
+        "bad-sector --lba 8-15",
+        "bad-sector --on write --lba 8-15",
+        "error --on read --after 100",
+        "error --on flush",
+        "corrupt --lba 15",
+        "lost-write",
+        "offline",
+    ] {
+        for operation in [Operation::Read, Operation::Write] {
+            for lba in [0, 1, 8, 15, 16] {
+                let bench = Bench::with(&[rule]);
+                bench.judge(operation, lba, 8);
+                let blocks = Blocks {
+                    first: lba,
+                    last: lba + 7,
+                };
+                let counted = bench.0.report(&bench.1)[0].seen > 0;
+                let mends = operation == Operation::Write && bench.0.has_bad_sector(blocks);
+                assert_eq!(
+                    bench.0.ignores(operation, &(lba * 512..(lba + 8) * 512), 9),
+                    !counted && !mends,
+                    "{rule}: {operation:?} at {lba}"
+                );
+            }
+        }
+    }
+}

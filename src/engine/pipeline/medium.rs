@@ -22,15 +22,10 @@ impl Medium for Session<'_> {
 
     #[inline]
     fn write_from(&mut self, offset: u64, mut window: Window) -> Result<(), StoreError> {
-        let mut copied = self.state().volume.overwrite_from(offset, &mut window);
-        if copied.is_none() {
-            let volume = self.volume_to_change()?;
-            volume.reserve(offset, window.len as u64)?;
-            copied = volume.overwrite_from(offset, &mut window);
+        match self.state().volume.overwrite_from(offset, &mut window) {
+            Some(copied) => copied.then_some(()).ok_or(StoreError::Failed),
+            None => self.volume_to_change()?.write_from(offset, &mut window),
         }
-        (copied == Some(true))
-            .then_some(())
-            .ok_or(StoreError::Failed)
     }
 }
 

@@ -48,6 +48,9 @@ impl Budget {
         self.used.load(Relaxed) * PAGE_SIZE
     }
 
+    /// Returns once every page that changes have let go of so far is back with the kernel.
+    pub fn collect_garbage(&self) {}
+
     pub(super) fn hold(&self, pages: u64, terms: Terms) -> Result<Hold<'_>, StoreError> {
         let limit = self.limit
             + if terms == Terms::Overdraft {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use scsi::{Extent, StoreError};
 
-use super::budget::Terms;
+use super::budget::{Budget, Terms};
 use super::cursor::Cursor;
 use super::edit::Editor;
 use super::mapping::{Direction, Window, ZEROS};
@@ -115,6 +115,10 @@ impl Volume {
         self.pool.map.counters(self.anchor)
     }
 
+    pub fn budget(&self) -> Arc<Budget> {
+        self.pool.budget.clone()
+    }
+
     pub fn set_limit(&mut self, bytes: Option<u64>) {
         self.limit = bytes.map_or(u64::MAX, |bytes| bytes / PAGE_SIZE);
     }
@@ -216,6 +220,14 @@ impl Volume {
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), StoreError> {
         self.reserve(offset, data.len() as u64)?;
         self.overwrite(offset, data)
+            .then_some(())
+            .ok_or(StoreError::Failed)
+    }
+
+    /// As `write`, with the kernel doing the copy.
+    pub fn write_from(&mut self, offset: u64, window: &mut Window) -> Result<(), StoreError> {
+        self.reserve(offset, window.len as u64)?;
+        (self.overwrite_from(offset, window) == Some(true))
             .then_some(())
             .ok_or(StoreError::Failed)
     }
