@@ -15,13 +15,15 @@ use super::create::create;
 use super::output::warn;
 use super::status::BadUsage;
 use crate::api::{
-    DiskOrSnapshot, DiskSpec, Error, Origin, PROTOCOL, Request, Source, parse_serial, require,
+    self, DiskOrSnapshot, DiskSpec, Error, Origin, PROTOCOL, Request, Source, parse_serial, require,
 };
 use crate::host::{Account, BlockDevice, access, descendants, random_hex, sys};
 
 /// As shells report a command that is not there, and one that cannot run.
 const NOT_FOUND: u8 = 127;
 const CANNOT_RUN: u8 = 126;
+/// How many daemons may die under one request, which could be what kills them.
+const MOST_RESTARTS: u32 = 3;
 
 #[derive(Default)]
 struct Disks {
@@ -47,7 +49,7 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
         );
     }
     let mut disks = Disks::default();
-    let status = make_disks(model, arguments.count, &mut disks)
+    let status = make_disks(&model, arguments.count, &mut disks)
         .and_then(|()| prepare(&arguments, account.as_ref(), &disks))
         .and_then(|command| supervise(&keeper, command));
     if disks.names.is_empty() {
@@ -90,9 +92,19 @@ fn find_account(user: &str) -> Result<Account> {
     Ok(account)
 }
 
-/// A daemon that was killed meanwhile has to be replaced.
+/// The death of a daemon is not the job's failure, so a step that it cuts short is taken again.
+fn across_restarts(mut step: impl FnMut(u32) -> Result<()>) -> Result<()> {
+    for restarts in 0..MOST_RESTARTS {
+        match step(restarts) {
+            Err(error) if Error::from_chain(&*error).kind == api::ErrorKind::Disconnected => {}
+            outcome => return outcome,
+        }
+    }
+    step(MOST_RESTARTS)
+}
+
 fn ask_any_daemon(request: &Request) -> Result<()> {
-    Ok(client()?.connect_or_start()?.ask_and_close(request)?)
+    across_restarts(|_| Ok(client()?.connect_or_start()?.ask_and_close(request)?))
 }
 
 fn keep(disks: &Disks) -> Result<()> {
@@ -105,7 +117,22 @@ fn keep(disks: &Disks) -> Result<()> {
     Ok(())
 }
 
-fn make_disks(model: DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
+fn make_disks(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
+    // A pipe cannot be read a second time.
+    let from = model.options.from.as_deref();
+    if from.is_some_and(|image| image.as_os_str() == "-" || !image.is_file()) {
+        return create_each(model, count, disks);
+    }
+    across_restarts(|restarts| {
+        if restarts > 0 {
+            ask_any_daemon(&Request::DeleteOwned)?;
+            *disks = Disks::default();
+        }
+        create_each(model, count, disks)
+    })
+}
+
+fn create_each(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
     for number in 1..=count {
         let mut spec = model.clone();
         if count > 1 {
