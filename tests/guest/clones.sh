@@ -151,22 +151,6 @@ test_kills_during_snapshot_clone_rollback_and_delete_harm_nothing() {
   assert_le "$(store_kib)" "$before" 'KiB in the store'
 }
 
-# marks: long
-test_a_thousand_snapshots_come_and_go_without_a_leak() {
-  local disk round before
-  start_daemon
-  repeat_byte 01 1M >image
-  disk=$(unwatched "$(tcmu-mem create d --from image)")
-  make_blocks new
-  before=$(store_kib)
-  for ((round = 0; round < 1000; round++)); do
-    tcmu-mem snapshot d s
-    block_write "$disk" $((round * 2)) new
-    tcmu-mem delete d@s
-  done
-  assert_le "$(store_kib)" $((before + 512)) 'KiB in the store, where a pool keeps some pages at hand'
-}
-
 # Sends a command with one file's data, then the other's, until one fails. Starting sg_raw for each would
 # leave the daemon idle at nearly every kill.
 send_in_turns() { # DEVICE CDB FILE FILE

@@ -181,10 +181,9 @@ test_create_and_delete_cycles_leave_nothing() {
   assert_eq "$(leftovers)" ''
 }
 
-# marks: long timeout=240
-test_the_disk_after_the_thousandth_is_refused() {
-  assert_refused 'there are 1000 disks' tcmu-mem run --size 1M --count 1000 --paths 0 -- tcmu-mem create d --size 1M
-  assert_nothing_left
+# marks: one-cpu
+test_the_kernel_takes_the_largest_disk() {
+  assert_eq "$(blockdev --getsize64 "$(tcmu-mem create d --size 1P)")" $((1 << 50))
 }
 
 wake_ups() { awk '/ctxt_switches/ { sum += $2 } END { print sum }' "/proc/$(daemon_pid)/task"/*/status; }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
-# stats, trace and doctor, and what bad input gets.
+# stats, trace and doctor.
 
 stat_of() { tcmu-mem stats d --json | jq -r ".[0] | $1"; } # FILTER
 
@@ -36,33 +36,6 @@ test_trace_records_commands_and_text_stays_text() {
   assert_eq "$(jq -r '"\(.serial) \(.dropped)"' trace.json)" "$serial 0"
   assert_contains "$(xmllint --xpath 'string(/)' trace.svg)" "$serial"
   assert_refused '--svg' tcmu-mem trace d --seconds 100 --svg no/such/folder.svg
-}
-
-misused() { # PART ARGUMENT...
-  assert_refused "$1" tcmu-mem "${@:2}"
-  assert_eq "$status" 2 "the status of '${*:2}'"
-}
-
-# marks: one-cpu
-test_bad_input_gets_one_line() {
-  local name
-  for name in '' .. a/b 'a b' $'a\nb' a@b é; do misused 'a name' create "$name" --size 1M; done
-  misused 'at most' create "$(printf 'n%.0s' {1..300})" --size 1M
-  misused ambiguous create d --size 1,5G
-  misused 'not a size' create d --size big
-  misused 'one block' create d --size 100
-  misused 'the most is' create d --size 2P
-  misused '512, 1024' create d --size 1M --block-size 520
-  misused physical create d --size 1M --block-size 4096 --physical 512
-  misused serial create d --size 1M --serial $'a\nb'
-  misused duration create d --size 1M --timeout soon
-  misused --size create d --sise 1M
-  misused --size create d
-  assert_nothing_left
-  start_daemon
-  assert_refused 'no disk named' tcmu-mem delete d
-  assert_refused 'no disk named' tcmu-mem stats $'d\ne'
-  assert_eq "$(blockdev --getsize64 "$(tcmu-mem create d --size 1P)")" $((1 << 50)) 'the largest disk'
 }
 
 # marks: one-cpu

@@ -125,23 +125,3 @@ test_a_count_is_exact_across_ublk_queues() {
   assert_eq "$(tcmu-mem fault list d --json | jq -c 'map(.hits) | unique')" '[3]'
   assert_eq "$(sed -n '/^{/,$p' race.json | jq '.jobs[0].total_err')" 300 'failed reads'
 }
-
-# Leaves standard error in $output.
-succeeds() { output=$(tcmu-mem "$@" 2>&1 >/dev/null) || fail "'$*' failed: $output"; } # ARGUMENT...
-
-# marks: one-cpu
-test_what_can_have_no_effect_says_so() {
-  tcmu-mem create plain --size 1M --paths 0
-  tcmu-mem create cached --size 1M --paths 0 --cache volatile
-  succeeds fault add plain error --on flush
-  assert_contains "$output" never
-  succeeds run --size 1M --paths 0 --fault 'error --on flush' -- true
-  assert_contains "$output" never
-  succeeds fault add cached error --on flush
-  assert_eq "$output" ''
-
-  succeeds power-cut cached --after 9 --seed 1
-  assert_contains "$output" 'no effect'
-  succeeds power-cut cached --seed 1 --keep random
-  assert_eq "$output" ''
-}

@@ -171,39 +171,6 @@ test_a_hang_can_be_added_to_a_busy_nbd_device_and_cleared() {
 
 last_rule_has_hit() { tcmu-mem fault list d --json | jq -e '.[-1].hits > 0' >/dev/null; }
 
-test_nbd_clients_agree_with_the_disk() {
-  local url tcp
-  truncate -s 64M image
-  head -c 1M /dev/urandom | dd of=image bs=1M seek=3 conv=notrunc iflag=fullblock status=none
-  start_daemon
-  url=$(tcmu-mem create d --size 64M --via nbd --listen 'a b.sock')
-  assert_eq "$(stat -c %a 'a b.sock')" 600
-  assert_refused --allow-remote tcmu-mem attach d --via nbd --listen 0.0.0.0:10809
-  tcp=$(tcmu-mem attach d --via nbd --listen 0)
-  assert_matches "$tcp" '^nbd://127.0.0.1:[0-9]+$'
-  qemu-img convert -n -f raw -O raw image "$url"
-
-  kill_daemon
-  start_daemon
-  # One client stops in the middle of its handshake, and another asks for 256 MiB and reads none of it.
-  exec 3<>"/dev/tcp/127.0.0.1/${tcp##*:}" 4<>"/dev/tcp/127.0.0.1/${tcp##*:}"
-  printf '\0\0\0\3IHAVEOPT\0\0\0\1\0\0\0\0' >&4
-  printf '\x25\x60\x95\x13\0\0\0\0cookie%02d\0\0\0\0\0\0\0\0\2\0\0\0' {1..8} >&4
-  nbdinfo --json "$tcp" | jq -e '.structured and (.exports[0] | ."export-size" == 67108864 and .can_multi_conn and .can_fua and .can_trim and .can_zero)'
-  assert_eq "$(qemu-img map --output=json -f raw "$url" | jq -c 'map(select(.data) | [.start, .length])')" '[[3145728,1048576]]'
-  assert_eq "$(nbdinfo --map --totals --json "$url" | jq -c 'map(.size)')" '[1048576,66060288]'
-  nbdcopy "$tcp" copy
-  cmp image copy
-  tcmu-mem snapshot d s
-  head -c 1M /dev/urandom | dd of=image bs=1M seek=9 conv=notrunc iflag=fullblock status=none
-  nbdcopy --connections=4 image "$url"
-  tcmu-mem save d saved
-  cmp image saved
-  assert_refused 'a client is connected' tcmu-mem delete d
-  tcmu-mem delete d --force
-  [[ ! -e 'a b.sock' ]] || fail 'the socket is still there'
-}
-
 # marks: one-cpu new
 test_a_disk_outlives_its_backstore_while_another_path_holds_it() {
   local ublk

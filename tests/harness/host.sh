@@ -64,6 +64,10 @@ package_of() { # MANAGER TOOL
     apt-get:qemu-io) echo qemu-utils ;;
     zypper:qemu-io) echo qemu-tools ;;
     *:qemu-io) echo qemu-img ;;
+    apt-get:nbdcopy) echo libnbd-bin ;;
+    *:nbdcopy) echo libnbd ;;
+    apt-get:script) echo bsdutils ;;
+    dnf:script) echo util-linux-script ;;
     apt-get:xz) echo xz-utils ;;
     apt-get:cc) echo gcc libc6-dev ;;
     *:cc) echo gcc ;;
@@ -94,7 +98,7 @@ package_of() { # MANAGER TOOL
     *:mke2fs | *:mkfs.ext4) echo e2fsprogs ;;
     *:mkfs.xfs) echo xfsprogs ;;
     *:dpkg-deb) echo dpkg ;;
-    *:flock) echo util-linux ;;
+    *:flock | *:script) echo util-linux ;;
     *:modprobe) echo kmod ;;
     *) echo "$2" ;;
   esac

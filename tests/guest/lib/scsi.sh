@@ -5,7 +5,6 @@ unhex() { xxd -r -p <<<"$*"; }
 hex_of() { xxd -p -c 0 "$@"; } # [XXD-OPTION...] FILE
 
 # Prints COUNT copies of one byte.
-repeat_byte() { head -c "$2" /dev/zero | tr '\0' "\\$(printf %03o "0x$1")"; } # HEX COUNT
 
 # Fails unless the command ends GOOD. `-r LENGTH -o FILE` receives data and `-s LENGTH -i FILE` sends it.
 raw() { # DEVICE CDB [SG_RAW-OPTION...]
