@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use crate::Sense;
 use crate::data::be;
+use crate::model::Profile;
 use crate::opcodes::{Layout, Op, Opcode, first_with, opcodes};
-use crate::{Config, Sense};
 
 const FUA: u8 = 0x08;
 /// The bits of WRITE SAME's second byte.
@@ -18,7 +19,7 @@ pub enum Kind {
     Read,
     /// Every command that stores data.
     Write,
-    /// UNMAP, WRITE SAME with the UNMAP bit, FORMAT UNIT and SANITIZE.
+    /// UNMAP, WRITE SAME with the UNMAP bit, FORMAT UNIT, SANITIZE and RESET WRITE POINTER.
     Discard,
     /// SYNCHRONIZE CACHE.
     Flush,
@@ -89,8 +90,8 @@ impl Command {
     }
 
     /// Accepts only a command that this disk offers, with no reserved bit set.
-    pub fn parse(bytes: &[u8], config: &Config) -> Result<Command, Sense> {
-        let offered = |opcode: &Opcode| opcode.op != Op::Lio && opcode.is_offered(config);
+    pub fn parse(bytes: &[u8], config: &Profile) -> Result<Command, Sense> {
+        let offered = |opcode: &Opcode| opcode.op != Op::Lio && opcode.op.is_offered(config);
         let Some(command) = Command::identify(bytes).filter(|command| offered(command.opcode))
         else {
             let code = bytes.first().copied();
@@ -158,13 +159,18 @@ impl Command {
             // Both verify the medium, which implies FUA.
             Verify => (Kind::Read, true),
             WriteAndVerify => (Kind::Write, true),
+            ReadCd => (Kind::Read, false),
+            ResetZone => (Kind::Discard, false),
             WriteSame if self.cdb[1] & UNMAP != 0 => (Kind::Discard, false),
             WriteSame | ExtendedCopy => (Kind::Write, false),
             Unmap | FormatUnit | SanitizeOverwrite | SanitizeBlockErase => (Kind::Discard, false),
             SynchronizeCache => (Kind::Flush, false),
             _ => (Kind::Other, false),
         };
-        let (lba, blocks) = self.range();
+        let (lba, blocks) = match self.opcode.op {
+            ReadCd => (self.field(2..6), self.field(6..9)),
+            _ => self.range(),
+        };
         Access {
             kind,
             lba,

@@ -3,7 +3,7 @@
 
 use crate::command::Command;
 use crate::data::{for_each_piece, receive, require};
-use crate::limits::{MAX_ATOMIC_BYTES, SCRATCH_BYTES};
+use crate::limits::{MAX_ATOMIC_BYTES, MAX_FILL_BYTES, SCRATCH_BYTES};
 use crate::unit::Span;
 use crate::{Access, DataOut, Sense, Store, Unit};
 
@@ -66,6 +66,10 @@ impl Unit {
         data: &dyn DataOut,
     ) -> Result<Span, Sense> {
         let span = self.transfer_span(command.access())?;
+        // It may come without data, so on a disk with no transfer limit nothing else keeps it short.
+        if span.len > MAX_FILL_BYTES {
+            return Err(Sense::INVALID_FIELD_IN_CDB);
+        }
         let sent = match byte_check(command) {
             0 => 0,
             1 => span.len,

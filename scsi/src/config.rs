@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::limits::{MAX_ATOMIC_BYTES, MAX_FILL_BYTES, MAX_TRANSFER_BYTES};
+use crate::limits::{MAX_ATOMIC_BYTES, MAX_TRANSFER_BYTES};
 
 /// How the disk names itself. INQUIRY cuts each text to its field and shows `?` for a byte that is
 /// not printable ASCII.
@@ -99,10 +99,6 @@ impl Config {
 
     pub(crate) fn blocks_in(&self, bytes: u64) -> u64 {
         bytes / u64::from(self.block_size)
-    }
-
-    pub(crate) fn max_write_same_blocks(&self) -> u64 {
-        self.blocks_in(MAX_FILL_BYTES)
     }
 
     pub(crate) fn max_atomic_blocks(&self) -> u32 {

@@ -1,4 +1,5 @@
-//! A SCSI block device (SPC-4, SBC-3) over any byte-addressed store.
+//! A SCSI block device (SPC-4, SBC-3) over any byte-addressed store. A [`Model`] makes it a removable
+//! disk, a CD-ROM (MMC) or a zoned disk (ZBC).
 //!
 //! A [`Unit`] runs one command at a time: it takes the CDB, the initiator's buffer ([`DataIn`] and
 //! [`DataOut`]) and a [`Store`], and ends GOOD or with a [`Sense`]. It makes no OS call and knows no
@@ -43,13 +44,17 @@ mod compare;
 mod config;
 mod data;
 mod erase;
+mod health;
 mod inquiry;
 mod limits;
 mod log;
+mod mmc;
 mod mode;
+mod model;
 mod opcodes;
 mod plan;
 mod provisioning;
+mod removable;
 mod report;
 mod rw;
 mod sense;
@@ -58,15 +63,20 @@ mod status;
 mod store;
 mod unit;
 mod xcopy;
+mod zones;
 
 pub use attention::Attention;
 pub use command::{Access, Kind, access, cdb_len};
 pub use config::{Config, Identity};
 pub use data::{Buffer, DataIn, DataOut, Pieces};
+pub use health::{Health, MAX_SELF_TESTS, SelfTest};
 pub use limits::{MAX_SIZE, MAX_TRANSFER_BYTES};
+pub use model::{DeviceType, Model};
 pub use opcodes::{Opcode, opcodes};
 pub use plan::{Action, Plan};
+pub use removable::Tray;
 pub use sense::Sense;
 pub use settings::Settings;
 pub use store::{Counters, Extent, Store, StoreError};
 pub use unit::Unit;
+pub use zones::{Zone, ZoneAction, ZoneCondition};

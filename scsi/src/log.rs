@@ -2,22 +2,24 @@
 
 use crate::command::Command;
 use crate::data::{framed, set_be};
+use crate::health::SELF_TEST_PAGE;
 use crate::limits::THRESHOLD_SET_BYTES;
-use crate::{Config, Counters, Sense};
+use crate::model::Profile;
+use crate::{Counters, Sense, Unit};
 
 /// A parameter's code, control byte and value.
-type Parameter = (u16, u8, Vec<u8>);
+pub(crate) type Parameter = (u16, u8, Vec<u8>);
 
 /// Control bytes. Both have TSD: nothing is saved.
 const COUNTER: u8 = 0x22;
-const BINARY_LIST: u8 = 0x23;
+pub(crate) const BINARY_LIST: u8 = 0x23;
 
 const ALL_SUBPAGES: u8 = 0xff;
 const SPF: u8 = 0x40;
 
 pub(crate) fn log_sense(
     command: &Command,
-    config: &Config,
+    unit: &Unit,
     counters: &Counters,
 ) -> Result<Vec<u8>, Sense> {
     const CUMULATIVE: u8 = 1;
@@ -40,8 +42,9 @@ pub(crate) fn log_sense(
         &zeros
     };
 
-    let codes = (0..0x40).filter(|&code| code == 0 || page(code, config, counters).is_some());
-    let body: Vec<u8> = match (code, subcode, page(code, config, counters)) {
+    let page = |code| page(code, &unit.config, counters).or_else(|| unit.health_page(code));
+    let codes = (0..0x40).filter(|&code| code == 0 || page(code).is_some());
+    let body: Vec<u8> = match (code, subcode, page(code)) {
         (0, 0, _) => codes.collect(),
         (0, ALL_SUBPAGES, _) => codes
             .flat_map(|code| [code, 0, code, ALL_SUBPAGES])
@@ -57,10 +60,11 @@ pub(crate) fn log_sense(
         (0, ..) | (.., Some(_)) => return Err(Sense::bad_cdb(3)),
         _ => return Err(Sense::bad_cdb(2)),
     };
-    const DISABLE_SAVE: u8 = 0x80;
+    // The self-test log alone is kept, and smartd does not know it with this bit set.
+    let disable_save = u8::from(code != SELF_TEST_PAGE) << 7;
     Ok(framed(
         [
-            DISABLE_SAVE | if subcode == 0 { code } else { SPF | code },
+            disable_save | if subcode == 0 { code } else { SPF | code },
             subcode,
         ],
         &body,
@@ -76,7 +80,7 @@ fn encode((code, control, value): Parameter) -> Vec<u8> {
     .concat()
 }
 
-fn page(code: u8, config: &Config, counters: &Counters) -> Option<Vec<Parameter>> {
+fn page(code: u8, config: &Profile, counters: &Counters) -> Option<Vec<Parameter>> {
     Some(match code {
         0x02 => error_counters(counters.bytes_written, counters.write_errors),
         0x03 => error_counters(counters.bytes_read, counters.read_errors),

@@ -2,11 +2,13 @@
 
 use crate::command::Command;
 use crate::data::{be, framed, is_zero, receive, set_be};
+use crate::model::Profile;
 use crate::settings::Modes;
-use crate::{Config, DataOut, Sense, Store, Unit};
+use crate::{DataOut, Sense, Store, Unit, mmc};
 
 const CACHING: u8 = 0x08;
 const CONTROL: u8 = 0x0a;
+const EXCEPTIONS: u8 = 0x1c;
 const ALL_PAGES: u8 = 0x3f;
 const ALL_SUBPAGES: u8 = 0xff;
 
@@ -15,6 +17,8 @@ const SPF: u8 = 0x40;
 const WCE: u8 = 0x04;
 const D_SENSE: u8 = 0x04;
 const SWP: u8 = 0x08;
+const DEXCPT: u8 = 0x08;
+const EWASC: u8 = 0x10;
 
 /// The page code, the subpage code and the header's length.
 fn address(page: &[u8]) -> (u8, u8, usize) {
@@ -25,7 +29,8 @@ fn address(page: &[u8]) -> (u8, u8, usize) {
     }
 }
 
-fn pages(config: &Config, modes: Modes) -> Vec<Vec<u8>> {
+fn pages(unit: &Unit, modes: Modes) -> Vec<Vec<u8>> {
+    let config = &unit.config;
     let blank = |code: u8, len: u8| [vec![code, len], vec![0; len.into()]].concat();
     let bit = |on: bool, bit: u8| if on { bit } else { 0 };
 
@@ -42,23 +47,29 @@ fn pages(config: &Config, modes: Modes) -> Vec<Vec<u8>> {
     control[5] = bit(config.behind_lio, 0x40); // TAS, as LIO does by default
     control[8..10].fill(0xff); // BUSY may last any time
 
-    let mut exceptions = blank(0x1c, 10);
-    exceptions[2] = 0x08; // DEXCPT: no failure prediction
+    if config.is_cdrom() {
+        return vec![error_recovery, control, mmc::capabilities(unit.tray.locked)];
+    }
+
+    let (mut exceptions, smart) = (blank(EXCEPTIONS, 10), config.model.smart);
+    exceptions[2] =
+        bit(!smart || modes.no_prediction, DEXCPT) | bit(smart && modes.warnings, EWASC);
+    exceptions[3] = bit(smart, 6); // MRIE: only on request
 
     let mut pages = vec![error_recovery, caching, control, exceptions];
     if config.thin {
         // Logical block provisioning, with no threshold armed.
-        pages.push(framed([SPF | 0x1c, 0x02], &[0; 12]));
+        pages.push(framed([SPF | EXCEPTIONS, 0x02], &[0; 12]));
     }
     pages
 }
 
 /// The pages with a one for each bit that some setting moves.
-fn changeable_pages(config: &Config) -> Vec<Vec<u8>> {
-    let mut masks = pages(config, Modes::default());
+fn changeable_pages(unit: &Unit) -> Vec<Vec<u8>> {
+    let mut masks = pages(unit, Modes::default());
     for (mask, moved) in masks
         .iter_mut()
-        .zip(pages(config, Modes::from_bits(u32::MAX)))
+        .zip(pages(unit, Modes::from_bits(u32::MAX)))
     {
         let (.., header_len) = address(mask);
         mask.iter_mut()
@@ -69,7 +80,7 @@ fn changeable_pages(config: &Config) -> Vec<Vec<u8>> {
     masks
 }
 
-fn block_descriptor(config: &Config, long: bool) -> Vec<u8> {
+fn block_descriptor(config: &Profile, long: bool) -> Vec<u8> {
     let (count, size) = if long { (0..8, 12..16) } else { (0..4, 5..8) };
     let mut descriptor = vec![0; size.end];
     set_be(&mut descriptor[count], config.blocks());
@@ -87,10 +98,10 @@ impl Unit {
         let [_, flags, control_and_code, subcode, ..] = command.cdb;
         let code = control_and_code & 0x3f;
         let mut pages = match control_and_code >> 6 {
-            0 => pages(&self.config, self.settings.current),
-            1 => changeable_pages(&self.config),
-            2 => pages(&self.config, Modes::default()),
-            _ => pages(&self.config, self.settings.saved),
+            0 => pages(self, self.settings.current),
+            1 => changeable_pages(self),
+            2 => pages(self, Modes::default()),
+            _ => pages(self, self.settings.saved),
         };
         pages.retain(|page| code == ALL_PAGES || address(page).0 == code);
         if pages.is_empty() {
@@ -103,13 +114,15 @@ impl Unit {
 
         pages.iter_mut().for_each(|page| page[0] |= SAVEABLE);
 
-        let long = flags & (DBD | LLBAA) == LLBAA;
-        let descriptor = if flags & DBD == 0 {
+        // MMC has neither a block descriptor nor a device-specific byte.
+        let is_disk = !self.config.is_cdrom();
+        let long = is_disk && flags & (DBD | LLBAA) == LLBAA;
+        let descriptor = if is_disk && flags & DBD == 0 {
             block_descriptor(&self.config, long)
         } else {
             vec![]
         };
-        let device = u8::from(self.is_write_protected()) << 7 | DPOFUA;
+        let device = (u8::from(self.is_write_protected()) << 7 | DPOFUA) * u8::from(is_disk);
         let (header, length_len) = if command.is_short() {
             (vec![0, 0, device, descriptor.len() as u8], 1)
         } else {
@@ -154,6 +167,10 @@ impl Unit {
                 CONTROL => {
                     modes.descriptor_sense = page[2] & D_SENSE != 0;
                     modes.write_protect = page[4] & SWP != 0;
+                }
+                EXCEPTIONS if self.config.model.smart && page[0] & SPF == 0 => {
+                    modes.no_prediction = page[2] & DEXCPT != 0;
+                    modes.warnings = page[2] & EWASC != 0;
                 }
                 _ => {}
             }
@@ -201,9 +218,9 @@ impl Unit {
         if rest.len() < 2 {
             return Err(Sense::PARAMETER_LIST_LENGTH_ERROR);
         }
-        let (current, mask) = pages(&self.config, self.settings.current)
+        let (current, mask) = pages(self, self.settings.current)
             .into_iter()
-            .zip(changeable_pages(&self.config))
+            .zip(changeable_pages(self))
             .find(|(page, _)| address(page) == address(rest))
             .ok_or(Sense::bad_parameter(at))?;
         // Byte 0 has matched but for PS, which initiators often echo.

@@ -1,8 +1,9 @@
 //! The one table of commands. It drives parsing, the reserved-bit check, REPORT SUPPORTED OPERATION
 //! CODES and the test of the documented list.
 
-use crate::Config;
 use crate::limits::MAX_FILL_BYTES;
+use crate::model::Profile;
+use crate::{Config, Model, ZoneAction};
 
 /// What a command does, whatever the length of its CDB.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,11 +40,45 @@ pub(crate) enum Op {
     CopyParameters,
     ReportPortGroups,
     ReportOpcodes,
+    PreventAllow,
+    ReportZones,
+    OpenZone,
+    CloseZone,
+    FinishZone,
+    ResetZone,
+    ReadCd,
+    Seek,
+    ReadToc,
+    GetConfiguration,
+    GetEventStatus,
+    ReadDiscInformation,
+    ReadTrackInformation,
+    MechanismStatus,
+    SetCdSpeed,
     /// Answered by LIO, and never passed on.
     Lio,
 }
 
 impl Op {
+    pub fn zone_action(self) -> Option<ZoneAction> {
+        match self {
+            Op::OpenZone => Some(ZoneAction::Open),
+            Op::CloseZone => Some(ZoneAction::Close),
+            Op::FinishZone => Some(ZoneAction::Finish),
+            Op::ResetZone => Some(ZoneAction::Reset),
+            _ => None,
+        }
+    }
+
+    /// It runs with a unit attention pending, and leaves that for the next command.
+    pub fn passes_attentions(self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Inquiry | RequestSense | GetConfiguration | GetEventStatus
+        )
+    }
+
     /// Write protection refuses it.
     pub fn changes_data(self) -> bool {
         use Op::*;
@@ -60,7 +95,7 @@ impl Op {
                 | SanitizeOverwrite
                 | SanitizeBlockErase
                 | ExtendedCopy
-        )
+        ) || self.zone_action().is_some()
     }
 
     /// A disk that is not ready refuses it.
@@ -76,14 +111,28 @@ impl Op {
                     | TestUnitReady
                     | SendDiagnostic
                     | ReadDefectData
+                    | ReportZones
+                    | ReadCd
+                    | Seek
+                    | ReadToc
+                    | ReadDiscInformation
+                    | ReadTrackInformation
             )
     }
 
-    pub fn is_offered(self, config: &Config) -> bool {
+    pub fn is_offered(self, config: &Profile) -> bool {
         use Op::*;
         let can_fill = config.size <= MAX_FILL_BYTES;
         match self {
-            Unmap => config.thin,
+            ReadCd => config.is_cdrom() && config.block_size == 2048,
+            Seek | ReadToc | GetConfiguration | GetEventStatus | ReadDiscInformation
+            | ReadTrackInformation | MechanismStatus | SetCdSpeed => config.is_cdrom(),
+            Write | WriteAndVerify | WriteSame | GetLbaStatus | ReadDefectData | PreFetch => {
+                !config.is_cdrom()
+            }
+            ReportZones | OpenZone | CloseZone | FinishZone | ResetZone => config.is_zoned(),
+            PreventAllow => config.model.removable,
+            Unmap => config.thin && config.model.unmap,
             WriteAtomic | CompareAndWrite | OrWrite => config.atomic,
             ExtendedCopy | CopyStatus | CopyParameters => config.atomic,
             FormatUnit | SanitizeExitFailure => config.allow_erase && (config.thin || can_fill),
@@ -142,9 +191,10 @@ impl Opcode {
         &self.usage[..self.len.into()]
     }
 
-    /// Whether a disk with this configuration supports it.
+    /// Whether a disk with this configuration, and the default [`Model`], supports it.
     pub fn is_offered(&self, config: &Config) -> bool {
-        self.op.is_offered(config)
+        self.op
+            .is_offered(&Profile::new(config.clone(), Model::default()))
     }
 }
 
@@ -168,8 +218,8 @@ pub(crate) fn first_with(code: u8) -> Option<&'static Opcode> {
     FIRST[usize::from(code)]
 }
 
-pub(crate) fn offered(config: &Config) -> impl Iterator<Item = &'static Opcode> {
-    TABLE.iter().filter(|opcode| opcode.is_offered(config))
+pub(crate) fn offered(config: &Profile) -> impl Iterator<Item = &'static Opcode> {
+    TABLE.iter().filter(|opcode| opcode.op.is_offered(config))
 }
 
 /// Builds a row from usage data in hexadecimal, with a space between fields. A `/` after the
@@ -214,10 +264,12 @@ static TABLE: &[Opcode] = {
         row("RELEASE(6)", Lio, NoBlocks, "17 00000000 00"),
         row("MODE SENSE(6)", ModeSense, NoBlocks, "1a 08 ff ff ff 00"),
         row("START STOP UNIT", StartStopUnit, NoBlocks, "1b 01 00 0f f7 00"),
-        row("SEND DIAGNOSTIC", SendDiagnostic, NoBlocks, "1d 17 00 0000 00"),
+        row("SEND DIAGNOSTIC", SendDiagnostic, NoBlocks, "1d f7 00 0000 00"),
+        row("PREVENT ALLOW MEDIUM REMOVAL", PreventAllow, NoBlocks, "1e 000000 01 00"),
         row("READ CAPACITY(10)", ReadCapacity10, NoBlocks, "25 00 ffffffff 0000 01 00"),
         row("READ(10)", Read, Ten, "28 1a ffffffff 1f ffff 00"),
         row("WRITE(10)", Write, Ten, "2a 1a ffffffff 1f ffff 00"),
+        row("SEEK(10)", Seek, NoBlocks, "2b 00 ffffffff 000000 00"),
         row("WRITE AND VERIFY(10)", WriteAndVerify, Ten, "2e 12 ffffffff 1f ffff 00"),
         row("VERIFY(10)", Verify, Ten, "2f 16 ffffffff 1f ffff 00"),
         row("PRE-FETCH(10)", PreFetch, Ten, "34 02 ffffffff 1f ffff 00"),
@@ -225,10 +277,15 @@ static TABLE: &[Opcode] = {
         row("READ DEFECT DATA(10)", ReadDefectData, NoBlocks, "37 00 1f 00000000 ffff 00"),
         row("WRITE SAME(10)", WriteSame, Ten, "41 08 ffffffff 1f ffff 00"),
         row("UNMAP", Unmap, NoBlocks, "42 00 00000000 1f ffff 00"),
+        row("READ TOC/PMA/ATIP", ReadToc, NoBlocks, "43 02 0f 000000 ff ffff c0"),
+        row("GET CONFIGURATION", GetConfiguration, NoBlocks, "46 03 ffff 000000 ffff 00"),
         row("SANITIZE: OVERWRITE", SanitizeOverwrite, NoBlocks, "48/a1 0000000000 ffff 00"),
         row("SANITIZE: BLOCK ERASE", SanitizeBlockErase, NoBlocks, "48/a2 0000000000 0000 00"),
         row("SANITIZE: EXIT FAILURE MODE", SanitizeExitFailure, NoBlocks, "48/bf 0000000000 0000 00"),
+        row("GET EVENT STATUS NOTIFICATION", GetEventStatus, NoBlocks, "4a 01 0000 ff 0000 ffff 00"),
         row("LOG SENSE", LogSense, NoBlocks, "4d 00 ff ff 00 ffff ffff 00"),
+        row("READ DISC INFORMATION", ReadDiscInformation, NoBlocks, "51 00 0000000000 ffff 00"),
+        row("READ TRACK INFORMATION", ReadTrackInformation, NoBlocks, "52 03 ffffffff 00 ffff 00"),
         row("MODE SELECT(10)", ModeSelect, NoBlocks, "55 11 0000000000 ffff 00"),
         row("RESERVE(10)", Lio, NoBlocks, "56 000000000000 ffff 00"),
         row("RELEASE(10)", Lio, NoBlocks, "57 000000000000 ffff 00"),
@@ -257,6 +314,11 @@ static TABLE: &[Opcode] = {
         row("PRE-FETCH(16)", PreFetch, Sixteen, "90 02 ffffffffffffffff ffffffff 1f 00"),
         row("SYNCHRONIZE CACHE(16)", SynchronizeCache, Sixteen, "91 06 ffffffffffffffff ffffffff 1f 00"),
         row("WRITE SAME(16)", WriteSame, Sixteen, "93 09 ffffffffffffffff ffffffff 1f 00"),
+        row("CLOSE ZONE", CloseZone, NoBlocks, "94/01 ffffffffffffffff 00000000 01 00"),
+        row("FINISH ZONE", FinishZone, NoBlocks, "94/02 ffffffffffffffff 00000000 01 00"),
+        row("OPEN ZONE", OpenZone, NoBlocks, "94/03 ffffffffffffffff 00000000 01 00"),
+        row("RESET WRITE POINTER", ResetZone, NoBlocks, "94/04 ffffffffffffffff 00000000 01 00"),
+        row("REPORT ZONES", ReportZones, NoBlocks, "95/00 ffffffffffffffff ffffffff bf 00"),
         row("WRITE ATOMIC(16)", WriteAtomic, Sixteen, "9c 18 ffffffffffffffff 0000 ffff 1f 00"),
         row("READ CAPACITY(16)", ReadCapacity16, NoBlocks, "9e/10 ffffffffffffffff ffffffff 01 00"),
         row("GET LBA STATUS", GetLbaStatus, NoBlocks, "9e/12 ffffffffffffffff ffffffff 00 00"),
@@ -268,5 +330,8 @@ static TABLE: &[Opcode] = {
         row("WRITE AND VERIFY(12)", WriteAndVerify, Twelve, "ae 12 ffffffff ffffffff 1f 00"),
         row("VERIFY(12)", Verify, Twelve, "af 16 ffffffff ffffffff 1f 00"),
         row("READ DEFECT DATA(12)", ReadDefectData, NoBlocks, "b7 1f ffffffff ffffffff 00 00"),
+        row("SET CD SPEED", SetCdSpeed, NoBlocks, "bb 03 ffff ffff 0000000000 00"),
+        row("MECHANISM STATUS", MechanismStatus, NoBlocks, "bd 00000000000000 ffff 00 00"),
+        row("READ CD", ReadCd, NoBlocks, "be 1c ffffffff ffffff fe 00 00"),
     ]
 };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::command::{Command, UNMAP};
 use crate::data::is_zero;
 use crate::opcodes::Op;
-use crate::{DataOut, Sense, Unit};
+use crate::{DataOut, Sense, Unit, ZoneAction, mmc};
 
 /// What a command does to its ranges.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,6 +30,13 @@ pub enum Action {
     Compare,
     /// EXTENDED COPY.
     Copy,
+    /// Manages the zone whose first block is its range, or all zones, and then its range is the disk.
+    Zone {
+        /// What it does.
+        action: ZoneAction,
+        /// The ALL bit.
+        all: bool,
+    },
     /// TEST UNIT READY.
     TestReady,
     /// It has no ranges, and only its CDB's reserved bits were checked.
@@ -62,6 +69,10 @@ impl Unit {
         let mut sources = Vec::new();
         let (action, spans) = match command.opcode.op {
             Op::Read => (Action::Read, vec![self.transfer_span(access)?]),
+            Op::ReadCd => {
+                mmc::check_read_cd(command)?;
+                (Action::Read, vec![self.transfer_span(access)?])
+            }
             Op::Verify => (Action::Read, vec![self.check_verify(command, data)?]),
             Op::Write | Op::WriteAndVerify => {
                 (Action::Write, vec![self.check_write(access, data)?])
@@ -107,7 +118,14 @@ impl Unit {
                 .span(access.lba, access.blocks)
                 .map(|_| (Action::Flush, Vec::new()))?,
             Op::TestUnitReady => (Action::TestReady, Vec::new()),
-            _ => (Action::Other, Vec::new()),
+            op => match op.zone_action() {
+                Some(action) => {
+                    let zone = self.check_zone_id(command)?;
+                    let all = zone.is_none();
+                    (Action::Zone { action, all }, vec![zone.unwrap_or(whole)])
+                }
+                None => (Action::Other, Vec::new()),
+            },
         };
         Ok(Plan {
             action,

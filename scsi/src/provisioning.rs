@@ -26,6 +26,19 @@ impl Unit {
         if descriptors.len() > MAX_UNMAP_DESCRIPTORS {
             return Err(Sense::bad_parameter(2));
         }
+        let blocks: u64 = descriptors
+            .clone()
+            .map(|descriptor| be(&descriptor[8..12]))
+            .sum();
+        // All ones is the block limits page's way to say that there is no limit.
+        let most = self
+            .config
+            .model
+            .max_unmap_blocks
+            .filter(|&most| most < u32::MAX);
+        if most.is_some_and(|most| blocks > most.into()) {
+            return Err(Sense::INVALID_FIELD_IN_PARAMETER_LIST);
+        }
         descriptors
             .map(|descriptor| self.span(be(&descriptor[..8]), be(&descriptor[8..12])))
             .collect()
@@ -52,7 +65,8 @@ impl Unit {
         data: &mut dyn DataOut,
     ) -> Result<(Span, Vec<u8>), Sense> {
         let flags = command.cdb[1];
-        if flags & NDOB != 0 && !self.config.allow_erase || flags & UNMAP != 0 && !self.config.thin
+        if flags & NDOB != 0 && !self.config.allow_erase
+            || flags & UNMAP != 0 && !self.config.write_same_unmaps(command.opcode.usage().len())
         {
             return Err(Sense::bad_cdb(1));
         }
@@ -155,7 +169,7 @@ impl Unit {
             let mut descriptor = [0; 16];
             set_be(&mut descriptor[..8], lba);
             set_be(&mut descriptor[8..12], blocks);
-            descriptor[12] = u8::from(!extent.mapped);
+            descriptor[12] = u8::from(!extent.mapped && self.config.thin);
             body.extend(descriptor);
             lba += blocks;
             mapped_bytes += if extent.mapped { extent.len } else { 0 };

@@ -1,14 +1,16 @@
 //! REPORT SUPPORTED OPERATION CODES and REPORT TARGET PORT GROUPS.
 
+use crate::Sense;
 use crate::command::{Command, NDOB, UNMAP};
 use crate::data::{counted, framed};
+use crate::health::SELF_TEST_CODE;
+use crate::model::Profile;
 use crate::opcodes::{Op, Opcode, offered};
-use crate::{Config, Sense};
 
 /// A command timeouts descriptor that gives no timeout.
 const TIMEOUTS: [u8; 12] = [0, 10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
-pub(crate) fn operation_codes(command: &Command, config: &Config) -> Result<Vec<u8>, Sense> {
+pub(crate) fn operation_codes(command: &Command, config: &Profile) -> Result<Vec<u8>, Sense> {
     const RCTD: u8 = 0x80;
     const NOT_SUPPORTED: u8 = 1;
     const SUPPORTED: u8 = 3;
@@ -58,13 +60,16 @@ fn descriptor(row: &Opcode, timeouts: &[u8]) -> Vec<u8> {
 }
 
 /// The row's usage data, less the bits that this disk refuses.
-fn usage(row: &Opcode, config: &Config) -> Vec<u8> {
+fn usage(row: &Opcode, config: &Profile) -> Vec<u8> {
     let mut usage = row.usage().to_vec();
     if row.op == Op::WriteSame && !config.allow_erase {
         usage[1] &= !NDOB;
     }
-    if row.op == Op::WriteSame && !config.thin {
+    if row.op == Op::WriteSame && !config.write_same_unmaps(usage.len()) {
         usage[1] &= !UNMAP;
+    }
+    if row.op == Op::SendDiagnostic && !config.model.smart {
+        usage[1] &= !SELF_TEST_CODE;
     }
     usage
 }

@@ -7,6 +7,10 @@ pub(crate) struct Modes {
     pub write_protect: bool,
     /// The initiator has turned the write cache off.
     pub write_through: bool,
+    /// DEXCPT.
+    pub no_prediction: bool,
+    /// EWASC.
+    pub warnings: bool,
 }
 
 impl Modes {
@@ -15,6 +19,8 @@ impl Modes {
         u32::from(self.descriptor_sense)
             | u32::from(self.write_protect) << 1
             | u32::from(self.write_through) << 2
+            | u32::from(self.no_prediction) << 3
+            | u32::from(self.warnings) << 4
     }
 
     pub fn from_bits(bits: u32) -> Modes {
@@ -22,6 +28,8 @@ impl Modes {
             descriptor_sense: bits & 1 != 0,
             write_protect: bits & 2 != 0,
             write_through: bits & 4 != 0,
+            no_prediction: bits & 8 != 0,
+            warnings: bits & 16 != 0,
         }
     }
 }

@@ -1,8 +1,9 @@
-//! The small commands about the disk as a whole: sense, power, self-test, capacity and defects.
+//! The small commands about the disk as a whole: sense, capacity and defects.
 
 use crate::command::Command;
 use crate::data::{send, set_be};
-use crate::{Config, DataIn, Sense, Store};
+use crate::model::Profile;
+use crate::{DataIn, Sense};
 
 pub(crate) fn request_sense(command: &Command, sense: Option<Sense>) -> Vec<u8> {
     let mut out = [0; 96];
@@ -12,60 +13,14 @@ pub(crate) fn request_sense(command: &Command, sense: Option<Sense>) -> Vec<u8> 
     out[..len].to_vec()
 }
 
-/// Flushes before a stop or a standby, and then keeps running. The command carries no data, so it
-/// passes LIO's reservations: a disk that stayed stopped could be stopped by a fenced initiator.
-pub(crate) fn start_stop(
-    command: &Command,
-    not_ready: Option<Sense>,
-    store: &mut impl Store,
-) -> Result<(), Sense> {
-    const START: u8 = 0x01;
-    const EJECT: u8 = 0x02;
-    const NO_FLUSH: u8 = 0x04;
-
-    let flags = command.cdb[4];
-    let powers_down = match flags >> 4 {
-        0x0 if flags & EJECT != 0 => return Err(Sense::bad_cdb(4)),
-        0x0 => flags & START == 0,
-        // ACTIVE, IDLE, LU_CONTROL and FORCE_IDLE_0.
-        0x1 | 0x2 | 0x7 | 0xa => false,
-        // STANDBY and FORCE_STANDBY_0.
-        0x3 | 0xb => true,
-        _ => return Err(Sense::bad_cdb(4)),
-    };
-    match not_ready {
-        Some(sense) if !powers_down => Err(sense),
-        None if powers_down && flags & NO_FLUSH == 0 => Ok(store.flush()?),
-        _ => Ok(()),
-    }
-}
-
-/// The default self-test reads the first and the last block.
-pub(crate) fn self_test(
-    command: &Command,
-    config: &Config,
-    store: &mut impl Store,
-) -> Result<(), Sense> {
-    const SELFTEST: u8 = 0x04;
-    if command.cdb[1] & SELFTEST != 0 && config.blocks() > 0 {
-        let mut block = vec![0; config.block_size as usize];
-        for lba in [0, config.blocks() - 1] {
-            store
-                .read(lba * block.len() as u64, &mut block)
-                .map_err(|_| Sense::SELF_TEST_FAILED)?;
-        }
-    }
-    Ok(())
-}
-
-pub(crate) fn capacity_10(config: &Config) -> [u8; 8] {
+pub(crate) fn capacity_10(config: &Profile) -> [u8; 8] {
     let mut reply = [0; 8];
     set_be(&mut reply[..4], config.blocks().saturating_sub(1));
     set_be(&mut reply[4..], config.block_size.into());
     reply
 }
 
-pub(crate) fn capacity_16(config: &Config) -> Vec<u8> {
+pub(crate) fn capacity_16(config: &Profile) -> Vec<u8> {
     let mut reply = vec![0; 32];
     set_be(&mut reply[..8], config.blocks().saturating_sub(1));
     set_be(&mut reply[8..12], config.block_size.into());
@@ -73,8 +28,13 @@ pub(crate) fn capacity_16(config: &Config) -> Vec<u8> {
         .max(1)
         .ilog2()
         .min(15) as u8;
+    reply[12] = u8::from(config.is_zoned()) << 4; // RC BASIS: the last block of all zones
+    set_be(
+        &mut reply[14..16],
+        (config.model.lowest_aligned & 0x3fff).into(),
+    );
     if config.thin {
-        reply[14] = 0xc0; // LBPME, LBPRZ
+        reply[14] |= 0x80 | u8::from(config.model.unmapped_zeros) << 6; // LBPME, LBPRZ
     }
     reply
 }

@@ -1,5 +1,7 @@
 //! Where the bytes live.
 
+use crate::{Sense, Zone, ZoneAction};
+
 /// Why a store could not do what was asked.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
@@ -95,6 +97,16 @@ pub trait Store {
         work: impl FnOnce(&mut Self) -> Result<T, E>,
     ) -> Result<T, E> {
         work(self)
+    }
+
+    /// On a zoned disk, the zone that holds the byte at `offset`.
+    fn zone(&mut self, _offset: u64) -> Option<Zone> {
+        None
+    }
+
+    /// On a zoned disk, acts on the zone that starts at `start`, or on all zones that the action suits.
+    fn manage_zones(&mut self, _action: ZoneAction, _start: Option<u64>) -> Result<(), Sense> {
+        Err(Sense::INVALID_OPCODE)
     }
 
     /// The disk's counters.

@@ -3,10 +3,13 @@
 use crate::attention::Pending;
 use crate::command::Command;
 use crate::data::send;
+use crate::model::Profile;
 use crate::opcodes::Op;
+use crate::removable::MediaEvent;
 use crate::xcopy::HeldResults;
 use crate::{Access, Attention, Config, DataIn, DataOut, Identity, Kind, Sense, Settings, Store};
-use crate::{inquiry, log, report, status, xcopy};
+use crate::{Health, Model, SelfTest, Tray};
+use crate::{inquiry, log, mmc, report, status, xcopy};
 
 /// A checked range of the store, in bytes.
 #[derive(Debug, Clone, Copy)]
@@ -24,13 +27,21 @@ impl Span {
 /// One SCSI disk.
 #[derive(Debug)]
 pub struct Unit {
-    pub(crate) config: Config,
+    pub(crate) config: Profile,
     pub(crate) settings: Settings,
     pub(crate) copies: HeldResults,
     /// `config.blocks()`, kept so that a READ does not divide.
     capacity: u64,
     attentions: Pending,
-    not_ready: Option<Sense>,
+    /// What `set_not_ready` has said.
+    pub(crate) outage: Option<Sense>,
+    /// That, or else the want of a medium.
+    pub(crate) not_ready: Option<Sense>,
+    pub(crate) tray: Tray,
+    pub(crate) media_event: Option<MediaEvent>,
+    pub(crate) eject_requested: bool,
+    pub(crate) health: Health,
+    pub(crate) self_tests: Vec<SelfTest>,
 }
 
 impl Unit {
@@ -39,17 +50,29 @@ impl Unit {
     /// # Panics
     /// If the block size is not a power of two from 512 to 4096.
     pub fn new(config: Config) -> Unit {
+        Unit::with_model(config, Model::default())
+    }
+
+    /// Likewise for another kind of device. It turns off the features of `config` that the model rules
+    /// out: only a [`DeviceType::Disk`](crate::DeviceType::Disk) is thin, atomic or erasable.
+    pub fn with_model(config: Config, model: Model) -> Unit {
         assert!(
             matches!(config.block_size, 512 | 1024 | 2048 | 4096),
             "unsupported block size"
         );
         Unit {
             capacity: config.blocks(),
-            config,
+            config: Profile::new(config, model),
             settings: Settings::default(),
             copies: HeldResults::default(),
             attentions: Pending::default(),
+            outage: None,
             not_ready: None,
+            tray: Tray::default(),
+            media_event: None,
+            eject_requested: false,
+            health: Health::default(),
+            self_tests: Vec::new(),
         }
     }
 
@@ -93,7 +116,7 @@ impl Unit {
         let op = command.opcode.op;
         self.admit(op)?;
         let mut access = command.access();
-        let config = &self.config;
+        let (config, room) = (&self.config, data.room());
         let mut reply = |bytes: Vec<u8>, allocation| send(data, &bytes, command.field(allocation));
         match op {
             Op::Read => self.read(access, data, store)?,
@@ -122,11 +145,16 @@ impl Unit {
             // A sanitize that fails leaves no mode to exit.
             Op::TestUnitReady | Op::SanitizeExitFailure => {}
             Op::RequestSense => {
-                let sense = self.attentions.take().or(self.not_ready);
+                let sense = self
+                    .attentions
+                    .take()
+                    .or(self.not_ready)
+                    .or(self.exception());
                 reply(status::request_sense(command, sense), 4..5);
             }
-            Op::StartStopUnit => status::start_stop(command, self.not_ready, store)?,
-            Op::SendDiagnostic => status::self_test(command, config, store)?,
+            Op::StartStopUnit => self.start_stop(command, store)?,
+            Op::PreventAllow => self.prevent_allow(command),
+            Op::SendDiagnostic => self.self_test(command, store)?,
             Op::ReadCapacity10 => send(data, &status::capacity_10(config), u64::MAX),
             Op::ReadCapacity16 => reply(status::capacity_16(config), 10..14),
             Op::ReadDefectData => status::defect_data(command, data)?,
@@ -134,9 +162,27 @@ impl Unit {
             Op::ModeSense if command.is_short() => reply(self.mode_sense(command)?, 4..5),
             Op::ModeSense => reply(self.mode_sense(command)?, 7..9),
             Op::ModeSelect => self.mode_select(command, data, store)?,
-            Op::LogSense => reply(log::log_sense(command, config, &store.counters())?, 7..9),
+            Op::LogSense => reply(log::log_sense(command, self, &store.counters())?, 7..9),
             Op::ReportPortGroups => reply(report::port_groups(command), 6..10),
             Op::ReportOpcodes => reply(report::operation_codes(command, config)?, 6..10),
+            Op::ReportZones => reply(self.report_zones(command, room, store)?, 10..14),
+            Op::OpenZone | Op::CloseZone | Op::FinishZone | Op::ResetZone => {
+                let start = self.check_zone_id(command)?.map(|zone| zone.offset);
+                store.manage_zones(op.zone_action().ok_or(Sense::INVALID_OPCODE)?, start)?;
+            }
+            Op::ReadCd => {
+                mmc::check_read_cd(command)?;
+                self.read(access, data, store)?;
+            }
+            Op::Seek => self.span(command.field(2..6), 1).map(drop)?,
+            Op::ReadToc => reply(self.table_of_contents(command)?, 7..9),
+            Op::GetConfiguration => reply(self.configuration(command)?, 7..9),
+            Op::GetEventStatus => reply(self.event_status(command)?, 7..9),
+            Op::ReadDiscInformation => reply(mmc::disc_information(), 7..9),
+            Op::ReadTrackInformation => reply(self.track_information(command)?, 7..9),
+            // It is idle and no changer, and has one speed.
+            Op::MechanismStatus => reply(vec![0; 8], 8..10),
+            Op::SetCdSpeed => {}
             Op::Lio => return Err(Sense::INVALID_OPCODE),
         }
         Ok(access)
@@ -144,13 +190,16 @@ impl Unit {
 
     /// Refuses a command that the unit's state does not allow.
     pub(crate) fn admit(&mut self, op: Op) -> Result<(), Sense> {
-        if !matches!(op, Op::Inquiry | Op::RequestSense)
+        if !op.passes_attentions()
             && let Some(attention) = self.attentions.take()
         {
             return Err(attention);
         }
         match self.not_ready {
             Some(sense) if op.needs_medium() => Err(sense),
+            _ if self.tray.ejected && matches!(op, Op::ReadCapacity10 | Op::ReadCapacity16) => {
+                Err(Sense::MEDIUM_NOT_PRESENT)
+            }
             _ if !op.changes_data() => Ok(()),
             _ if self.config.read_only => Err(Sense::WRITE_PROTECTED),
             _ if self.settings.current.write_protect => Err(Sense::SOFTWARE_WRITE_PROTECTED),
@@ -188,18 +237,18 @@ impl Unit {
     /// The disk's geometry and features.
     #[inline]
     pub fn config(&self) -> &Config {
-        &self.config
+        &self.config.base
     }
 
     /// Renames the disk.
     pub fn set_identity(&mut self, identity: Identity) {
-        self.config.identity = identity;
+        self.config.base.identity = identity;
     }
 
     /// Sets the size in bytes, and raises [`Attention::CapacityChanged`] if it differs.
     pub fn resize(&mut self, size: u64) {
         if size != self.config.size {
-            self.config.size = size;
+            self.config.base.size = size;
             self.capacity = self.config.blocks();
             self.raise(Attention::CapacityChanged);
         }
@@ -207,21 +256,27 @@ impl Unit {
 
     /// Fails the next command, other than INQUIRY and REQUEST SENSE, with this news.
     pub fn raise(&mut self, attention: Attention) {
+        if attention == Attention::MediumChanged {
+            (self.media_event, self.eject_requested) = (Some(MediaEvent::NewMedia), false);
+        }
         self.attentions.raise(attention);
     }
 
     /// While set, TEST UNIT READY and every command that touches the medium fail with this sense.
     pub fn set_not_ready(&mut self, sense: Option<Sense>) {
-        self.not_ready = sense;
+        self.outage = sense;
+        self.not_ready = sense.or(self.tray.ejected.then_some(Sense::MEDIUM_NOT_PRESENT));
     }
 
-    /// A logical unit reset: settings return to their saved values and held copy results go.
+    /// A logical unit reset: settings return to their saved values, held copy results go, and the medium
+    /// is unlocked.
     ///
     /// It raises nothing, because LIO tells each initiator itself. Under another transport, follow
     /// it with [`Attention::Reset`].
     pub fn reset(&mut self) {
         self.settings.current = self.settings.saved;
         self.copies = HeldResults::default();
+        self.tray.locked = false;
     }
 
     /// What MODE SELECT has changed.

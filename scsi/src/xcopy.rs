@@ -7,8 +7,9 @@ use std::collections::BTreeMap;
 use crate::command::Command;
 use crate::data::{be, counted, framed, is_zero, receive, set_be};
 use crate::limits::{GRANULE, MAX_ATOMIC_BYTES};
+use crate::model::Profile;
 use crate::unit::Span;
-use crate::{Config, DataOut, Sense, Store, Unit};
+use crate::{DataOut, Sense, Store, Unit};
 
 const HEADER_LEN: usize = 16;
 const IDENTIFICATION_TARGET: u8 = 0xe4;
@@ -224,7 +225,7 @@ impl Unit {
     }
 }
 
-pub(crate) fn operating_parameters(config: &Config) -> Vec<u8> {
+pub(crate) fn operating_parameters(config: &Profile) -> Vec<u8> {
     let mut reply = [0; 46];
     reply[4] = 1; // SNLID: a list needs no identifier
     set_be(&mut reply[8..10], MAX_TARGETS as u64);
@@ -239,7 +240,7 @@ pub(crate) fn operating_parameters(config: &Config) -> Vec<u8> {
 }
 
 /// The body of the third-party copy page: the same facts as `operating_parameters`.
-pub(crate) fn vital_product_data(config: &Config) -> Vec<u8> {
+pub(crate) fn vital_product_data(config: &Profile) -> Vec<u8> {
     let commands = [7, 0x83, 1, 0x00, 0x84, 2, 0x00, 0x03];
 
     let mut parameter_data = [0; 28];

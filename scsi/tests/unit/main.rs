@@ -3,6 +3,7 @@
 mod blocks;
 mod copy;
 mod documented;
+mod kinds;
 mod mode;
 mod properties;
 mod reports;

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use scsi::{Action, Config, Kind, MAX_SIZE, Sense, Settings};
+use scsi::{Action, Config, Kind, MAX_SIZE, Sense, Settings, Unit};
 
 use crate::rig::*;
 
@@ -224,9 +224,10 @@ proptest! {
 
     #[test]
     fn no_command_panics_and_a_refused_one_changes_nothing(
-        config in any_config(), cuts in cuts(), commands in vec(any_command(), 1..12),
+        config in any_config(), model in prop_oneof![Just(0), any::<u16>()], cuts in cuts(), commands in vec(any_command(), 1..12),
     ) {
-        let mut rig = Rig { cuts, ..seeded_rig(config) };
+        let unit = Unit::with_model(config.clone(), model_from(model));
+        let mut rig = Rig { unit, cuts, ..seeded_rig(config) };
         for (cdb, buffer) in commands {
             let before = (contents(&rig), rig.unit.settings());
             let may_write = matches!(scsi::access(&cdb).kind, Kind::Write | Kind::Discard);

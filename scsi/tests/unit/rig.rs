@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use scsi::{
-    Access, Config, Counters, DataIn, DataOut, Extent, Identity, Sense, Store, StoreError, Unit,
+    Access, Config, Counters, DataIn, DataOut, DeviceType, Extent, Identity, Model, Sense, Store,
+    StoreError, Unit, Zone, ZoneCondition,
 };
 
 pub const PAGE: u64 = 4096;
+pub const ZONE: u64 = 64 << 10;
 pub const BLOCK: usize = 512;
 /// What a buffer holds before a reply fills it.
 pub const STALE: u8 = 0xee;
@@ -141,6 +143,23 @@ impl Store for Sparse {
         result
     }
 
+    /// One conventional zone, and then empty ones. There are at most 64, so that a report is quick.
+    fn zone(&mut self, offset: u64) -> Option<Zone> {
+        assert!(offset < self.size, "no zone holds byte {offset}");
+        let len = ZONE.max(self.size / 64);
+        let start = offset - offset % len;
+        Some(Zone {
+            start,
+            end: self.size.min(start + len),
+            pointer: start,
+            condition: if start == 0 {
+                ZoneCondition::Conventional
+            } else {
+                ZoneCondition::Empty
+            },
+        })
+    }
+
     fn counters(&self) -> Counters {
         Counters {
             used_bytes: self.pages.len() as u64 * self.page_cost,
@@ -218,6 +237,19 @@ pub fn full(size: u64) -> Config {
     }
 }
 
+/// The bits of a number choose a model. 0 is the default one.
+pub fn model_from(bits: u16) -> Model {
+    let (mut model, bit) = (Model::default(), |index: u16| bits >> index & 1 != 0);
+    let zoned = DeviceType::Zoned { max_open: None };
+    model.device_type =
+        [DeviceType::Disk, DeviceType::Disk, DeviceType::Cdrom, zoned][usize::from(bits & 3)];
+    (model.removable, model.smart, model.unlimited_transfer) = (bit(2), bit(3), bit(4));
+    (model.unmap, model.write_same_16, model.write_same_10) = (!bit(5), !bit(6), !bit(7));
+    model.max_unmap_blocks = bit(8).then_some(10);
+    model.max_write_same_blocks = bit(9).then_some(10);
+    model
+}
+
 pub struct Rig {
     pub unit: Unit,
     pub store: Sparse,
@@ -231,6 +263,10 @@ impl Rig {
     }
 
     pub fn with(config: Config) -> Rig {
+        Rig::with_model(config, Model::default())
+    }
+
+    pub fn with_model(config: Config, model: Model) -> Rig {
         let store = Sparse {
             size: config.size,
             max_pages: 4096,
@@ -238,7 +274,7 @@ impl Rig {
             ..Sparse::default()
         };
         Rig {
-            unit: Unit::new(config),
+            unit: Unit::with_model(config, model),
             store,
             cuts: vec![63, 449, 5000],
         }

@@ -43,6 +43,7 @@ fn a_disk_that_is_not_ready_describes_itself_but_serves_no_block() {
     rig.unit.set_not_ready(Some(Sense::BECOMING_READY));
     for cdb in scsi::opcodes()
         .iter()
+        .filter(|opcode| opcode.is_offered(&full(1 << 20)))
         .map(bare)
         .filter(|cdb| scsi::access(cdb).kind != Kind::Other)
     {
@@ -71,7 +72,11 @@ fn a_read_only_disk_refuses_exactly_the_commands_that_change_data() {
         read_only: true,
         ..full(1 << 20)
     });
-    for cdb in scsi::opcodes().iter().map(bare) {
+    for cdb in scsi::opcodes()
+        .iter()
+        .filter(|opcode| opcode.is_offered(&full(1 << 20)))
+        .map(bare)
+    {
         let changes = matches!(scsi::access(&cdb).kind, Kind::Write | Kind::Discard);
         assert_eq!(
             rig.run(&cdb, vec![]).0 == Err(Sense::WRITE_PROTECTED),

@@ -6,7 +6,7 @@
 mod rig;
 
 use arbitrary::Arbitrary;
-use rig::{PAGE, Rig, copy_list, hex, identity, unmap_list};
+use rig::{PAGE, Rig, copy_list, hex, identity, model_from, unmap_list};
 use scsi::{Attention, Config, Kind, MAX_SIZE, Sense, Settings, StoreError};
 
 const EXTENDED_COPY: u8 = 0x83;
@@ -19,6 +19,7 @@ struct Disk {
     max_transfer_blocks: Option<u8>,
     optimal_transfer_blocks: u8,
     switches: [bool; 7],
+    model: u16,
     cuts: [u16; 2],
 }
 
@@ -81,7 +82,7 @@ impl Disk {
             config.atomic,
             config.behind_lio,
         ] = self.switches;
-        let mut rig = Rig::with(config);
+        let mut rig = Rig::with_model(config, model_from(self.model));
         rig.cuts = self.cuts.map(|cut| usize::from(cut) + 1).into();
         rig.store.max_pages = 16;
         rig.store.pages.insert(0, vec![0x5a; PAGE as usize]);
