@@ -4,6 +4,7 @@ mod cfgstring;
 mod client;
 mod connection;
 mod error;
+mod health;
 mod instance;
 pub mod limits;
 mod model;
@@ -14,6 +15,7 @@ mod reports;
 mod rule;
 mod settings;
 mod spec;
+mod support;
 #[cfg(test)]
 mod tests;
 mod trace;
@@ -25,8 +27,9 @@ pub use client::{CHAP_SECRET_VARIABLE, Client, ERROR_PREFIX, LAUNCH_ARGUMENT};
 pub use connection::{Connection, Frame};
 pub use error::{Error, ErrorKind, Result, usage_line};
 pub(crate) use error::{error, refuse, require};
+pub use health::{Health, HealthChange};
 pub use instance::{INSTANCE_VARIABLE, Instance};
-pub use model::{DeviceType, Discard, Model};
+pub use model::{Discard, Model};
 pub use options::{Cache, Options, Origin, parse_serial};
 pub use power::{Cut, Keep};
 pub use protocol::{PROTOCOL, Request};
@@ -37,9 +40,10 @@ pub use reports::{
 pub use rule::{Blocks, Effect, On, Rule, longest_hold};
 pub use settings::Settings;
 pub use spec::{DiskOrSnapshot, DiskSpec, Source};
+pub use support::MAX_DIRECT_TRANSFER;
 pub use trace::{Traced, pack_trace, unpack_trace};
 pub use transport::{IscsiAccess, NbdAddress, Transport, parse_iqn, parse_portal};
 pub use values::{
-    check_block_size, check_size, human_size, one_line, parse_block_size, parse_name,
-    parse_seconds, parse_size, parse_timeout,
+    check_block_size, human_size, one_line, parse_block_size, parse_name, parse_seconds,
+    parse_size, parse_timeout,
 };

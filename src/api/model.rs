@@ -259,6 +259,13 @@ impl Model {
         }
     }
 
+    /// None for no limit, which users may write as 0.
+    pub fn max_open_zones(&self) -> Option<u32> {
+        self.zone_max_open
+            .filter(|&most| most > 0)
+            .map(|most| most as u32)
+    }
+
     /// With the default filled in.
     pub fn discard_commands(&self) -> Discard {
         self.discard

@@ -94,6 +94,11 @@ impl Options {
             Invalid,
             "physical={physical} is less than the logical block size; give at least {block_size}"
         );
+        require!(
+            !self.allow_erase || self.model.zoned.is_none() && !self.model.is_cdrom(),
+            Invalid,
+            "a CD-ROM or a zoned disk has no command for allow-erase to allow; leave it out"
+        );
         self.model.validate(block_size, physical)
     }
 

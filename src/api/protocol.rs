@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
-//! | 3 | The options' `model`, and blank or padded names |
+//! | 3 | The options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, and the fault kinds after `offline` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -13,6 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, error, require};
+use super::health::HealthChange;
 use super::limits::MAX_DURATION;
 use super::power::Cut;
 use super::rule::Rule;
@@ -135,6 +136,19 @@ pub enum Request {
     },
     /// Those disks outlive that process from now on, and their nodes are root's again.
     KeepOwned,
+    Eject {
+        name: String,
+        force: bool,
+    },
+    /// With an image: as `Create`.
+    Insert {
+        name: String,
+        image: bool,
+    },
+    Health {
+        name: String,
+        change: HealthChange,
+    },
 }
 
 impl Request {
@@ -142,10 +156,14 @@ impl Request {
     pub fn needs_protocol(&self) -> u32 {
         match self {
             Request::Create(spec)
-                if !spec.options.model.is_plain() || spec.options.has_padded_identity() =>
+                if !spec.options.model.is_plain()
+                    || spec.options.has_padded_identity()
+                    || spec.faults.iter().any(|rule| rule.kind.feature().is_some()) =>
             {
                 3
             }
+            Request::FaultAdd { rule, .. } if rule.kind.feature().is_some() => 3,
+            Request::Eject { .. } | Request::Insert { .. } | Request::Health { .. } => 3,
             Request::Create(spec) if spec.options.persist => 2,
             Request::GrantOwned { .. } | Request::KeepOwned => 2,
             _ => FIRST_PROTOCOL,
@@ -160,6 +178,7 @@ impl Request {
             Request::Snapshot { tag, .. } => parse_name(tag).map(drop),
             Request::FaultAdd { rule, .. } => rule.validate(),
             Request::PowerCut { cut, .. } => cut.validate(),
+            Request::Health { change, .. } => change.validate(),
             Request::Trace { duration, .. } => {
                 require!(
                     *duration <= MAX_DURATION,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::model::Model;
 use super::options::Cache;
 use super::rule::{Blocks, Effect, On};
 
@@ -29,7 +30,7 @@ pub struct DiskReport {
     pub device: Option<String>,
     pub link: Option<String>,
     pub paths: Vec<PathReport>,
-    /// `ready`, `loading`, `off` or `not-ready`.
+    /// `ready`, `loading`, `off`, `ejected` or `not-ready`.
     pub state: String,
     /// Why it is `not-ready`, or why some of its paths fail.
     pub problem: Option<String>,
@@ -45,6 +46,12 @@ pub struct DiskReport {
     pub cache: Cache,
     #[serde(default)]
     pub persist: bool,
+    /// Its sizes and counts are null unless they were given.
+    #[serde(flatten)]
+    pub model: Model,
+    /// An initiator has prevented the removal of its medium.
+    #[serde(default)]
+    pub locked: bool,
     pub faults: usize,
     pub snapshots: Vec<SnapshotReport>,
 }

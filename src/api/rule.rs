@@ -35,6 +35,18 @@ pub enum Effect {
     LostWrite,
     /// NOT READY, to TEST UNIT READY too
     Offline,
+    /// GOOD status and half of a read, with a residual
+    Short,
+}
+
+impl Effect {
+    /// What a release must know to serve a disk with such a rule, if the first one does not.
+    pub const fn feature(self) -> Option<&'static str> {
+        match self {
+            Effect::Short => Some("fault-short"),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -71,7 +83,7 @@ impl Blocks {
 pub struct Rule {
     /// What the initiator sees
     pub kind: Effect,
-    /// The commands that it strikes [default: read for bad-sector and corrupt, write for lost-write, else any]
+    /// The commands that it strikes [default: read for bad-sector, corrupt and short, write for lost-write, else any]
     #[arg(long)]
     pub on: Option<On>,
     /// Only commands that touch this logical block, or these
@@ -186,7 +198,7 @@ impl Rule {
 
     pub fn strikes(&self) -> On {
         self.on.unwrap_or(match self.kind {
-            Effect::BadSector | Effect::Corrupt => On::Read,
+            Effect::BadSector | Effect::Corrupt | Effect::Short => On::Read,
             Effect::LostWrite => On::Write,
             _ => On::Any,
         })
@@ -230,6 +242,11 @@ impl Rule {
             "lost-write strikes only writes; leave --on out"
         );
         require!(
+            kind != Effect::Short || matches!(on, On::Read | On::Any),
+            Invalid,
+            "short strikes only reads, since TCMU reports no residual for a write; leave --on out"
+        );
+        require!(
             on != On::Flush || self.lba.is_none(),
             Invalid,
             "a flush has no blocks; leave --lba out"
@@ -271,7 +288,7 @@ impl Rule {
                 "Linux never sends a flush to a disk with no write cache, so it will not meet this rule; create the disk with --cache volatile",
             ),
             (
-                writes_alone && disk.read_only,
+                writes_alone && disk.is_read_only(),
                 "the disk is read-only, so a rule on writes never strikes",
             ),
             (

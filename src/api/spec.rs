@@ -131,6 +131,9 @@ impl DiskSpec {
             "a new disk has at most {MAX_PATHS} paths"
         );
         self.transport.validate()?;
+        if self.paths > 0 {
+            self.transport.check_support(&self.options, self.size)?;
+        }
         require!(
             self.size.is_some() || self.source != Source::Empty || self.options.from.is_some(),
             Invalid,

@@ -36,6 +36,10 @@ const VERSION_2: &[&str] = &[
     r#""KeepOwned""#,
 ];
 const VERSION_3: &[&str] = &[
+    r#"{"Eject":{"name":"d","force":true}}"#,
+    r#"{"Insert":{"name":"d","image":false}}"#,
+    r#"{"Health":{"name":"d","change":{"set":{"temperature":40,"predict_failure":true,"fail_self_test":false},"reset":false}}}"#,
+    r#"{"FaultAdd":{"name":"d","rule":{"kind":"short","on":null,"lba":null,"after":0,"count":null,"chance":null,"seed":0,"sense":null,"delay":null}}}"#,
     r#"{"Create":{"name":"d","size":512,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"model":{"revision":null,"lowest_aligned":7,"io_min":null,"io_opt":0,"max_transfer":null,"discard":{"unmap":true,"write_same_16":false,"write_same_10":false},"discard_granularity":null,"discard_alignment":null,"discard_max":null,"discard_zeroes":false,"write_same_max":null,"removable":true,"type":"disk","zoned":null,"zone_conventional":null,"zone_max_open":null,"alua":false},"origin":null},"contents":"Empty","way":"Loop","paths":1,"faults":[],"owned":false}}"#,
 ];
 
@@ -217,5 +221,48 @@ fn a_rule_that_cannot_strike_says_so() {
             warnings,
             "{rule}"
         );
+    }
+}
+
+#[test]
+fn a_kind_that_makes_no_sense_or_that_a_transport_cannot_show_is_refused_by_name() {
+    let nbd = Transport::NbdDevice { sockets: 1 };
+    for (options, transport, expected) in [
+        ("io-min=1000", Transport::Loop, "io-min=1000 does not fit"),
+        ("max-transfer=512", Transport::Loop, "max-transfer=512"),
+        (
+            "discard-alignment=4K",
+            Transport::Loop,
+            "less than discard-granularity",
+        ),
+        ("lowest-aligned=16384", Transport::Loop, "at most 16383"),
+        ("zoned=3M", Transport::Loop, "a power of two"),
+        ("zoned=16M", Transport::Loop, "too small for a whole zone"),
+        (
+            "zoned=4M;zone-conventional=3",
+            Transport::Loop,
+            "a sequential one",
+        ),
+        ("zone-max-open=1", Transport::Loop, "give zoned as well"),
+        ("zoned=1M;discard=unmap", Transport::Loop, "cannot discard"),
+        ("zoned=1M;removable", Transport::Loop, "does not go with"),
+        ("type=cdrom;allow-erase", Transport::Loop, "allow-erase"),
+        ("type=cdrom", Transport::Ublk, "ublk cannot show type=cdrom"),
+        ("zoned=4M", Transport::Ublk, "a last zone"),
+        ("io-opt=12K", Transport::Ublk, "not a power of two"),
+        ("max-transfer=none", Transport::Ublk, "max-transfer"),
+        ("removable", nbd.clone(), "cannot show removable"),
+        ("discard-max=1M", nbd, "cannot show discard-max"),
+    ] {
+        let spec = DiskSpec {
+            name: "d".into(),
+            size: Some(10 << 20),
+            options: Options::from_cfgstring(options).unwrap(),
+            transport,
+            paths: 1,
+            ..DiskSpec::default()
+        };
+        let refusal = spec.validate().expect_err(options).message;
+        assert!(refusal.contains(expected), "{options}: {refusal}");
     }
 }

@@ -9,8 +9,8 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::api::limits::{MAX_NBD_SOCKETS, MAX_PATHS};
 use crate::api::{
-    DiskOrSnapshot, Keep, NbdAddress, Options, Rule, Settings, parse_block_size, parse_iqn,
-    parse_name, parse_portal, parse_seconds, parse_size, parse_timeout,
+    DiskOrSnapshot, HealthChange, Keep, NbdAddress, Options, Rule, Settings, parse_block_size,
+    parse_iqn, parse_name, parse_portal, parse_seconds, parse_size, parse_timeout,
 };
 
 const EXAMPLES: &str = "\
@@ -104,6 +104,28 @@ pub enum Command {
         #[arg(value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse)]
         what: DiskOrSnapshot,
         file: PathBuf,
+    },
+    /// Take a removable medium out; its data stays
+    Eject {
+        name: String,
+        /// Even if it is locked or mounted
+        #[arg(long, short)]
+        force: bool,
+    },
+    /// Put an ejected medium back, or another in its place
+    Insert {
+        name: String,
+        /// The new medium's image, whose size the disk takes; the old medium's data goes
+        #[arg(long, value_name = "FILE")]
+        from: Option<PathBuf>,
+    },
+    /// Set what smartctl and smartd are told; with no option, show it
+    Health {
+        name: String,
+        #[command(flatten)]
+        change: HealthChange,
+        #[arg(long, help = JSON)]
+        json: bool,
     },
     /// Make a disk misbehave
     #[command(subcommand)]

@@ -10,7 +10,7 @@ use super::args::{Cli, Command, FaultCommand};
 use super::connect::{ask, client};
 use super::output::{print_lines, warn};
 use super::status::BadUsage;
-use super::{create, doctor, list, run, save, stats, trace};
+use super::{create, doctor, drive, list, run, save, stats, trace};
 use crate::api::{
     Cut, DiskOrSnapshot, Instance, Keep, Request, Settings, error, refuse, usage_line,
 };
@@ -92,6 +92,9 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
         Command::Snapshot { name, tag } => ask(&Request::Snapshot { name, tag })?,
         Command::Rollback { name, tag } => ask(&Request::Rollback { name, tag })?,
         Command::Save { what, file } => save::save(what, &file)?,
+        Command::Eject { name, force } => ask(&Request::Eject { name, force })?,
+        Command::Insert { name, from } => drive::insert(name, from.as_deref())?,
+        Command::Health { name, change, json } => drive::health(name, change, json)?,
         Command::Fault(FaultCommand::Add { name, rule }) => {
             rule.validate().map_err(BadUsage)?;
             print_lines([ask::<u64>(&Request::FaultAdd { name, rule })?])?;

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
 
 use super::args::{DiskArgs, TransportArgs, Via};
 use super::connect::client;
@@ -128,7 +129,7 @@ pub fn create(mut spec: DiskSpec) -> Result<Vec<String>> {
     } else {
         client.connect_or_start()?
     };
-    let created = converse(&mut connection, spec, image);
+    let created = converse(&mut connection, &Request::Create(Box::new(spec)), image);
     // The daemon has cleaned up after a failure by the time that it hangs up.
     connection.close();
     created.and_then(with_nodes)
@@ -161,16 +162,16 @@ pub fn with_nodes(paths: Vec<String>) -> Result<Vec<String>> {
     Ok(paths)
 }
 
-fn converse(
+/// Sends a request, and after it its image.
+pub fn converse<T: DeserializeOwned>(
     connection: &mut Connection,
-    spec: DiskSpec,
+    request: &Request,
     image: Option<Image>,
-) -> Result<Vec<String>> {
-    let request = Request::Create(Box::new(spec));
+) -> Result<T> {
     let Some(image) = image else {
-        return Ok(connection.ask(&request)?);
+        return Ok(connection.ask(request)?);
     };
-    connection.ask::<()>(&request)?;
+    connection.ask::<()>(request)?;
     let sent = image.read(|offset, bytes| Ok(connection.send_frame(Frame::Bytes(offset, bytes))?));
     match sent.and_then(|len| Ok(connection.send_frame(Frame::End(len))?)) {
         // A daemon that stops reading has said why.

@@ -5,6 +5,7 @@ mod commands;
 mod connect;
 mod create;
 mod doctor;
+mod drive;
 mod list;
 mod output;
 mod run;

@@ -12,6 +12,7 @@ mod faults;
 mod launch;
 mod links;
 mod loading;
+mod media;
 mod owners;
 mod paths;
 mod prune;
@@ -23,6 +24,7 @@ mod requests;
 mod rings;
 mod serve;
 mod sleep;
+mod zones;
 
 pub use launch::launch;
 pub use loading::ReadImage;

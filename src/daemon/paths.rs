@@ -8,15 +8,33 @@ use anyhow::{Result, ensure};
 use super::context::{Daemon, is_root};
 use super::entry::{Entry, Ring};
 use super::{adoption, faults, links, rings};
-use crate::api::{Transport, refuse, require};
+use crate::api::{Connection, Transport, refuse, require};
 use crate::host::lio::{self, Export};
-use crate::host::{BlockDevice, Helper, Task, Uevents, access, nodes, udev_runs};
+use crate::host::{
+    BlockDevice, Helper, Task, Uevents, access, kernel_version, load_module, nodes, udev_runs,
+};
 use crate::transport::{Path, nbd, ublk};
 
 /// How long the kernel and udev get to set a device up.
 pub const DEVICE_TIMEOUT: Duration = Duration::from_secs(60);
+
 /// Memory has no seek time for a scheduler to save, nor a reason to throttle writes for the sake of reads.
-const QUEUE_SETTINGS: [(&str, &str); 2] = [("scheduler", "none"), ("wbt_lat_usec", "0")];
+fn queue_settings(device: &BlockDevice) -> [(&'static str, &'static str); 2] {
+    // Before Linux 6.10 it is mq-deadline that keeps a zone's writes in order.
+    let is_zoned = || {
+        device
+            .attribute("queue/zoned")
+            .is_some_and(|model| model != "none")
+    };
+    let needs_order = kernel_version() < (6, 10) && is_zoned();
+    [
+        (
+            "scheduler",
+            if needs_order { "mq-deadline" } else { "none" },
+        ),
+        ("wbt_lat_usec", "0"),
+    ]
+}
 
 enum AnyPath {
     Export(Export),
@@ -72,7 +90,7 @@ impl AnyPath {
         } else {
             // Tuning is slow, and so is udev: they go side by side. Only the second try has to succeed.
             if from_kernel.await_device(&device, deadline) {
-                let _ = device.tune(&QUEUE_SETTINGS);
+                let _ = device.tune(&queue_settings(&device));
             }
             if !when_ready.await_device(&device, deadline) {
                 log::warn!(
@@ -82,10 +100,15 @@ impl AnyPath {
             }
         }
         device.make_nodes()?;
+        if device.attribute("removable").as_deref() == Some("1") {
+            // Linux announces the medium after its drive, at the latest when that is first opened.
+            BlockDevice::drop_page_caches([device.clone()])?;
+            Uevents::announce_change(&device, deadline)?;
+        }
         // An earlier disk of this name may have gone without us.
         access::revoke(std::slice::from_ref(&device));
         // udev's rules may have chosen otherwise.
-        device.tune(&QUEUE_SETTINGS)
+        device.tune(&queue_settings(&device))
     }
 }
 
@@ -101,6 +124,9 @@ fn plug(daemon: &Daemon, entry: &Entry, transport: &Transport) -> Result<AnyPath
     };
     let path: Arc<dyn Path> = match transport {
         Transport::Loop => {
+            if disk.config().options.model.is_cdrom() {
+                load_module("sr_mod", "SCSI CD-ROM driver")?;
+            }
             return lio::loopback::export(&daemon.marks, &backstore()?).map(AnyPath::Export);
         }
         Transport::Iscsi(access) => {
@@ -150,6 +176,7 @@ fn unplug(entry: &Entry, path: &AnyPath) -> Result<()> {
 /// Returns what users reach each new path by. On failure the disk is as it was.
 pub fn attach(
     daemon: &Daemon,
+    connection: &mut Connection,
     entry: &Entry,
     transport: &Transport,
     paths: u8,
@@ -162,6 +189,13 @@ pub fn attach(
     // targetcli may have deleted its backstore a moment ago, with the announcement still on its way.
     adoption::settle_if_deleted(daemon, entry);
     let _lock = entry.lock()?;
+    if paths > 0 {
+        let config = entry.disk.config();
+        transport.check_support(&config.options, Some(config.size))?;
+        if let Some(warning) = transport.warning(&config.options, config.block_size) {
+            connection.warn(warning);
+        }
+    }
     let had_backstore = entry.backstore().is_some();
     let mut plugged = Vec::new();
     let attached = (0..paths).try_for_each(|_| {
@@ -229,6 +263,12 @@ pub fn detach(entry: &Entry, device: Option<&str>) -> Result<()> {
         let _ = BlockDevice::drop_page_caches(devices.flat_map(|device| device.with_partitions()));
     }
     let removed = paths.iter().try_for_each(|path| unplug(entry, path));
+    // A lock ends with its initiator's connection, and the ring does not say whose it is.
+    if entry.disk.record().tray.locked && entry.exports(&Export::all()).is_empty() {
+        entry
+            .disk
+            .edit_regardless(|record| record.tray.locked = false);
+    }
     nodes::refresh();
     entry.mend_link(Export::all);
     removed

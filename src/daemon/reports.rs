@@ -3,7 +3,7 @@
 use super::adoption;
 use super::context::Daemon;
 use super::entry::Entry;
-use crate::api::{DiskReport, Result, StatsReport, Status};
+use crate::api::{DiskReport, Model, Result, StatsReport, Status};
 use crate::engine::Phase;
 use crate::host::lio::Export;
 use crate::transport::tcmu::identity;
@@ -23,6 +23,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
             ("not-ready", ring_problem)
         }
         Phase::Creating | Phase::Loading => ("loading", ring_problem),
+        Phase::Ready if record.tray.ejected => ("ejected", ring_problem),
         Phase::Ready => ("ready", ring_problem),
         Phase::Off => ("off", ring_problem),
     };
@@ -46,14 +47,21 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
             .naa()
             .iter()
             .fold("3".to_owned(), |text, byte| format!("{text}{byte:02x}")),
-        serial: identity.serial,
+        serial: options.serial.clone().unwrap_or(identity.serial),
         vendor: identity.vendor,
         product: identity.product,
-        read_only: options.read_only,
+        read_only: options.is_read_only(),
         rotational: options.rotational,
         allow_erase: options.allow_erase,
         cache: options.cache.unwrap_or_default(),
         persist: options.persist,
+        model: Model {
+            removable: options.model.is_removable(),
+            device_type: Some(options.model.device_type.unwrap_or_default()),
+            revision: Some(identity.revision),
+            ..options.model.clone()
+        },
+        locked: record.tray.locked,
         faults: record.faults.rules().len(),
         snapshots: disk.report_snapshots(),
     }

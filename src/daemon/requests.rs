@@ -7,7 +7,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use serde_json::{Value, to_value};
 
 use super::context::Daemon;
-use super::{contents, create, faults, owners, paths, prune, removal, reports};
+use super::{contents, create, faults, media, owners, paths, prune, removal, reports, zones};
 use crate::api::{Connection, Request};
 use crate::host::Process;
 
@@ -44,9 +44,13 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::Status => to_value(reports::status(daemon))?,
         Request::List => to_value(reports::list(daemon))?,
         Request::Stats { name } => to_value(reports::stats(daemon, name.as_deref())?)?,
-        Request::Attach { name, transport } => {
-            to_value(paths::attach(daemon, &*entry(&name)?, &transport, 1)?)?
-        }
+        Request::Attach { name, transport } => to_value(paths::attach(
+            daemon,
+            connection,
+            &*entry(&name)?,
+            &transport,
+            1,
+        )?)?,
         Request::Detach { name, device } => {
             paths::detach(&*entry(&name)?, device.as_deref()).map(done)?
         }
@@ -61,15 +65,25 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::KeepOwned => owners::disown(daemon, client_of(connection)?).map(done)?,
         Request::Snapshot { name, tag } => disk(&name)?.snapshot(&tag).map(done)?,
         Request::Rollback { name, tag } => {
-            contents::rollback(connection, &*entry(&name)?, &tag).map(done)?
+            let entry = entry(&name)?;
+            contents::rollback(connection, &entry, &tag)?;
+            zones::refresh_pointers(&entry).map(done)?
         }
         Request::FaultAdd { name, rule } => faults::add(connection, &*entry(&name)?, rule)?.into(),
         Request::FaultList { name } => to_value(disk(&name)?.report_faults())?,
         Request::FaultClear { name, id } => faults::clear(&*entry(&name)?, id).map(done)?,
         Request::PowerCut { name, cut } => disk(&name)?.power_cut(cut).map(done)?,
         Request::PowerOn { name, force } => {
-            contents::power_on(connection, &*entry(&name)?, force).map(done)?
+            let entry = entry(&name)?;
+            contents::power_on(connection, &entry, force)?;
+            zones::refresh_pointers(&entry).map(done)?
         }
+        Request::Eject { name, force } => media::eject(&*entry(&name)?, force).map(done)?,
+        Request::Insert { name, image } => {
+            let loader = image.then(|| client_of(connection)).transpose()?;
+            media::insert(daemon, connection, &*entry(&name)?, loader).map(done)?
+        }
+        Request::Health { name, change } => to_value(disk(&name)?.change_health(change)?)?,
     };
     Ok(connection.reply(Ok(reply))?)
 }

@@ -74,10 +74,33 @@ impl Config {
             self.name,
             human_size(len)
         );
-        Ok(Config {
+        let clone = Config {
             timeout_seconds: spec.timeout_seconds.unwrap_or(self.timeout_seconds),
             ..Config::new(&spec.name, size, block_size, options)
-        })
+        };
+        require!(
+            clone.zone_layout() == self.zone_layout(),
+            Invalid,
+            "a clone has the write pointers of {:?}, so it cannot gain zones or change them, their blocks or their number; leave those options out, or save an image and use --from",
+            self.name
+        );
+        Ok(clone)
+    }
+
+    /// All that gives a write pointer its meaning.
+    fn zone_layout(&self) -> Option<impl PartialEq + use<>> {
+        let model = &self.options.model;
+        let zones = (
+            model.zoned?,
+            model.zone_conventional.unwrap_or(0),
+            model.max_open_zones(),
+        );
+        Some((
+            zones,
+            self.size,
+            self.block_size,
+            self.physical_block_size(),
+        ))
     }
 
     pub fn physical_block_size(&self) -> u32 {

@@ -15,6 +15,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod zones;
 
 pub use config::Config;
 pub use disk::{Disk, Session, State, Watcher};

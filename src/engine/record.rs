@@ -1,8 +1,10 @@
 //! What is stored about a disk beside its bytes. All of it outlives the daemon.
 
+use scsi::{SelfTest, Tray};
+
 use super::config::Config;
 use super::fault::Faults;
-use crate::api::NbdAddress;
+use crate::api::{Health, NbdAddress};
 use crate::host::Process;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -28,6 +30,10 @@ pub struct Record {
     pub owner: Option<Process>,
     /// What MODE SELECT has changed.
     pub scsi_settings: u32,
+    pub tray: Tray,
+    pub health: Health,
+    /// Newest first.
+    pub self_tests: Vec<SelfTest>,
     pub faults: Faults,
     /// The kernel remembers every other path.
     pub nbd_listeners: Vec<NbdAddress>,
@@ -41,6 +47,9 @@ impl Record {
             has_backstore: false,
             owner: None,
             scsi_settings: 0,
+            tray: Tray::default(),
+            health: Health::default(),
+            self_tests: Vec::new(),
             faults: Faults::default(),
             nbd_listeners: Vec::new(),
         }

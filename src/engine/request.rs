@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use scsi::{Access, Kind, Sense, StoreError};
+use scsi::{Access, Kind, Sense, StoreError, ZoneAction};
 
 use crate::api::Blocks;
 
@@ -22,6 +22,13 @@ pub enum Operation {
     Compare,
     /// Writes its ranges with what it reads from its sources.
     Copy,
+    /// A write at the pointer of the zone that its range starts in. The pipeline moves the range there.
+    Append,
+    /// Manages the zone that starts where its range does, or all zones.
+    Zone {
+        action: ZoneAction,
+        all: bool,
+    },
     /// Asks whether the disk is ready.
     TestReady,
     /// It touches no data.
@@ -33,19 +40,22 @@ impl Operation {
     #[inline]
     pub fn is_write(self) -> bool {
         use Operation::*;
-        matches!(self, Write | WriteAtomic | Zero { .. } | Compare | Copy)
+        matches!(
+            self,
+            Write | WriteAtomic | Zero { .. } | Compare | Copy | Append
+        )
     }
 
     #[inline]
     pub fn changes_data(self) -> bool {
-        self.is_write() || self == Operation::Discard
+        self.is_write() || matches!(self, Operation::Discard | Operation::Zone { .. })
     }
 
     /// Whether it may stop at a bad block with the blocks before that one done.
     pub fn can_be_partial(self) -> bool {
         matches!(
             self,
-            Operation::Read | Operation::Write | Operation::Zero { .. }
+            Operation::Read | Operation::Write | Operation::Append | Operation::Zero { .. }
         )
     }
 }
@@ -97,9 +107,14 @@ impl Request {
     pub(super) fn access(&self, block_size: u32) -> Access {
         let kind = match self.operation {
             Operation::Read => Kind::Read,
-            Operation::Discard | Operation::Zero { unmap: true } => Kind::Discard,
+            Operation::Discard
+            | Operation::Zero { unmap: true }
+            | Operation::Zone {
+                action: ZoneAction::Reset,
+                ..
+            } => Kind::Discard,
             Operation::Flush => Kind::Flush,
-            Operation::TestReady | Operation::Other => Kind::Other,
+            Operation::TestReady | Operation::Other | Operation::Zone { .. } => Kind::Other,
             _ => Kind::Write,
         };
         let shift = block_size.trailing_zeros();
@@ -128,6 +143,8 @@ pub enum Failure {
     BecomingReady,
     /// The power is off, or the disk has no data.
     Unavailable,
+    /// The medium has been ejected.
+    NoMedium,
     /// It did not run, and may be sent again.
     Busy,
     /// It was held for as long as it may be.
@@ -151,11 +168,19 @@ impl From<StoreError> for Failure {
     }
 }
 
+impl From<Sense> for Failure {
+    fn from(sense: Sense) -> Failure {
+        Failure::Sense(sense)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Outcome {
     Done,
     /// Done, with something to report where the transport can.
     Recovered(Sense),
+    /// A read has succeeded, and where the transport can say so, only this many of its bytes count.
+    Short(u64),
     /// The first `done` bytes were transferred, and no others.
     Failed {
         done: u64,

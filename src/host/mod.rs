@@ -24,6 +24,7 @@ pub mod sys;
 mod task;
 mod uevent;
 mod usage;
+mod zones;
 
 pub use account::Account;
 pub use block::BlockDevice;
@@ -39,3 +40,4 @@ pub use release::release;
 pub use task::Task;
 pub use uevent::{Uevents, udev_runs};
 pub use usage::Usage;
+pub use zones::ForgetPointers;

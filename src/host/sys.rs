@@ -16,6 +16,7 @@ const PR_SET_IO_FLUSHER: libc::c_int = 57;
 
 nix::ioctl_none!(blkrrpart, 0x12, 95);
 nix::ioctl_none!(blkflsbuf, 0x12, 97);
+nix::ioctl_readwrite!(blkreportzone, 0x12, 130, [u64; 2]);
 
 /// Keeps this thread's allocations, and those of threads that it starts, from waiting for writeback,
 /// which may be to our own disks.
@@ -41,6 +42,16 @@ pub fn drop_page_cache(device: &File) -> nix::Result<()> {
 pub fn reread_partitions(device: &File) -> nix::Result<()> {
     // SAFETY: the request takes no argument.
     unsafe { blkrrpart(device.as_raw_fd()) }.map(drop)
+}
+
+/// Has the kernel ask the device about the zone at this byte.
+pub fn report_zone(device: &File, offset: u64) -> nix::Result<()> {
+    // The sector; a count of 1 with no flags; and room for that one zone.
+    let mut report = [0u64; 10];
+    let [a, b, c, d] = 1u32.to_ne_bytes();
+    (report[0], report[1]) = (offset >> 9, u64::from_ne_bytes([a, b, c, d, 0, 0, 0, 0]));
+    // SAFETY: the kernel writes the header and one zone of 64 bytes, for which `report` has room.
+    unsafe { blkreportzone(device.as_raw_fd(), report.as_mut_ptr().cast()) }.map(drop)
 }
 
 /// Whoever waits for one of them to close must not wait for a daemon. Call it before anything is opened.

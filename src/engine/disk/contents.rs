@@ -6,9 +6,10 @@ use scsi::{Attention, StoreError};
 
 use super::{Disk, State};
 use crate::api::limits::{MAX_SIZE, MAX_SNAPSHOTS};
-use crate::api::{Error, Result, SnapshotReport, check_size, error, human_size, require};
+use crate::api::{Error, Result, SnapshotReport, error, human_size, require};
 use crate::engine::record::{Phase, Record};
 use crate::engine::store::{Frozen, Survey};
+use crate::engine::zones::Zones;
 
 fn from_store(error: StoreError) -> Error {
     match error {
@@ -26,6 +27,17 @@ impl State {
                 "{name:?} has no snapshot {tag:?}; 'tcmu-mem list' shows those that it has"
             )
         })
+    }
+
+    /// On a disk with a volatile cache it is durable at once.
+    pub(super) fn roll_to(&mut self, instant: &Frozen) {
+        let before = self.zone_pointers();
+        if self.config().options.is_volatile() {
+            self.volume.roll_to_durably(instant);
+        } else {
+            self.volume.roll_to(instant);
+        }
+        self.reload_zones(before);
     }
 
     fn require_unfinished(&self) -> Result<()> {
@@ -61,23 +73,28 @@ impl Disk {
     pub fn finish_loading(&self, image_len: u64) -> Result<()> {
         self.change(|state| {
             state.require_unfinished()?;
-            let config = state.config();
+            let mut config = state.config().clone();
             config.check_image_len(image_len)?;
             require!(
                 config.size > 0 || image_len > 0,
                 Invalid,
                 "the image is empty; give --size as well"
             );
+            if config.size == 0 {
+                let size = image_len.next_multiple_of(config.block_size.into());
+                config.size = config.options.capacity(size, config.block_size)?;
+            }
+            if let Some(zones) = Zones::of(&config, &state.volume).filter(|_| image_len > 0) {
+                zones
+                    .derive_pointers(&mut state.volume)
+                    .map_err(from_store)?;
+            }
             if config.options.is_volatile() {
                 state.volume.flush();
             }
-            state.edit(|record| {
-                if record.config.size == 0 {
-                    record.config.size =
-                        image_len.next_multiple_of(record.config.block_size.into());
-                }
-                record.phase = Phase::Ready;
-            })
+            state.edit(|record| (record.config, record.phase) = (config, Phase::Ready))?;
+            state.reload_zones(None);
+            Ok(())
         })
     }
 
@@ -88,7 +105,8 @@ impl Disk {
     }
 
     pub fn discard_all(&self) -> Result<()> {
-        self.change_and_collect(|state| state.volume.discard(0, MAX_SIZE))
+        // Write pointers lie above the data.
+        self.change_and_collect(|state| state.volume.discard(0, 2 * MAX_SIZE))
             .map_err(from_store)
     }
 
@@ -107,7 +125,13 @@ impl Disk {
     pub fn grow(&self, size: u64) -> Result<u64> {
         self.change(|state| {
             let config = state.config();
-            let size = check_size(size, config.block_size)?;
+            let size = config.options.capacity(size, config.block_size)?;
+            require!(
+                size == config.size || config.options.model.zoned.is_none(),
+                Unsupported,
+                "{:?} is zoned, and its zones are fixed; create a larger disk",
+                config.name
+            );
             require!(
                 size >= config.size,
                 Invalid,
@@ -167,11 +191,13 @@ impl Disk {
         self.change_and_collect(|state| {
             state.require_data()?;
             let snapshot = state.open_snapshot(tag)?;
-            if state.config().options.is_volatile() {
-                state.volume.roll_to_durably(&snapshot);
-            } else {
-                state.volume.roll_to(&snapshot);
-            }
+            require!(
+                snapshot.size <= state.config().size,
+                Invalid,
+                "that snapshot is of a larger medium than {:?} has now; clone it instead",
+                state.config().name
+            );
+            state.roll_to(&snapshot);
             state.runtime.generation += 1;
             state.runtime.draining = false;
             state.raise(Attention::MediumChanged);

@@ -13,14 +13,21 @@ use crate::engine::trace::Trace;
 impl State {
     /// Each step leaves a state that the cut could have left, so a kill between them does no harm.
     pub(super) fn cut_power(&mut self, cut: Cut) -> Result<()> {
+        let (zones, before) = (self.zones.as_ref(), self.zone_pointers());
         if cut.keep == Keep::Random {
             let block_size = u64::from(self.config().block_size);
             self.volume.flush_some(block_size, |offset| {
-                draw(cut.seed, offset / block_size) & 1 == 1
+                zones.is_none_or(|zones| zones.is_conventional(offset))
+                    && draw(cut.seed, offset / block_size) & 1 == 1
             });
         }
         self.edit(|record| (record.phase, record.faults.armed) = (Phase::Off, None))?;
+        if let Some(zones) = self.zones.as_ref().filter(|_| cut.keep == Keep::Random) {
+            zones.flush_prefixes(&mut self.volume, |index| draw(!cut.seed, index));
+        }
         self.volume.drop_cache();
+        self.reload_zones(before);
+        self.recover_zones(true);
         self.runtime.generation += 1;
         Ok(())
     }

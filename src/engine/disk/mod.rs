@@ -4,9 +4,11 @@
 //! changes the tree or the record takes it exclusively.
 
 mod contents;
+mod drive;
 mod faults;
 mod session;
 mod state;
+mod zones;
 
 use std::sync::{Arc, Weak};
 

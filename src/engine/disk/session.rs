@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
-use scsi::{Access, Counters, Extent, Kind, Store, StoreError};
+use scsi::{Access, Counters, Extent, Kind, Sense, Store, StoreError, Zone, ZoneAction};
 
 use super::{Disk, State};
 use crate::engine::stats::Tally;
 use crate::engine::store::Volume;
+use crate::engine::zones::Zones;
 
 enum Guard<'a> {
     Shared(RwLockReadGuard<'a, State>),
@@ -85,6 +86,15 @@ impl Session<'_> {
         state
             .outage()
             .map_or(Ok(&mut state.volume), |_| Err(StoreError::Failed))
+    }
+
+    /// Likewise, for a zoned disk.
+    pub(in crate::engine) fn zones_to_change(
+        &mut self,
+    ) -> Result<(&mut Zones, &mut Volume), StoreError> {
+        self.volume_to_change()?;
+        let State { zones, volume, .. } = self.exclusive();
+        Ok((zones.as_mut().ok_or(StoreError::Failed)?, volume))
     }
 
     pub(in crate::engine) fn cut_power_as_armed(&mut self) {
@@ -222,6 +232,16 @@ impl Store for Session<'_> {
         self.begin()?;
         let outcome = work(self);
         self.end(outcome)
+    }
+
+    fn zone(&mut self, offset: u64) -> Option<Zone> {
+        let state = self.state();
+        state.zones.as_ref()?.zone(&state.volume, offset)
+    }
+
+    fn manage_zones(&mut self, action: ZoneAction, start: Option<u64>) -> Result<(), Sense> {
+        let (zones, volume) = self.zones_to_change()?;
+        zones.manage(volume, action, start)
     }
 
     fn counters(&self) -> Counters {

@@ -1,6 +1,7 @@
 //! What a disk's lock protects. The record changes only together with its manifest, and what is
 //! merely happening is kept apart from it, so that nothing passing is ever stored.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,10 +14,12 @@ use crate::engine::record::{Phase, Record};
 use crate::engine::request::Failure;
 use crate::engine::store::Volume;
 use crate::engine::trace::Trace;
+use crate::engine::zones::Zones;
 
 pub struct State {
     pub(in crate::engine) volume: Volume,
     record: Record,
+    pub(in crate::engine) zones: Option<Box<Zones>>,
     pub(in crate::engine) runtime: Runtime,
 }
 
@@ -25,7 +28,7 @@ pub struct State {
 pub struct Runtime {
     /// Grows with every change that a queue has to notice, and is never 0.
     revision: u64,
-    /// No outage, fault rule or trace.
+    /// No outage, fault rule, trace or zones.
     plain: bool,
     /// Grows with every power cut and rollback, after which no held request may run.
     pub generation: u64,
@@ -34,7 +37,13 @@ pub struct Runtime {
     pub draining: bool,
     /// For the SCSI unit to take and report.
     attentions: Vec<Attention>,
+    /// Likewise: a CD-ROM's button has been pressed.
+    pub eject_requested: bool,
     pub trace: Option<Arc<Trace>>,
+    /// The starts of the zones whose pointers have moved behind the back of this machine's kernel.
+    pub moved_zones: BTreeSet<u64>,
+    /// That kernel is being told of them.
+    pub refuses_writes: bool,
 }
 
 /// What a valid request stays within.
@@ -66,8 +75,19 @@ impl State {
         let mut state = State {
             volume,
             record,
+            zones: None,
             runtime: Runtime::default(),
         };
+        state.reload_zones(None);
+        match (&state.record.phase, &state.zones) {
+            (Phase::Ready, _) => state.recover_zones(false),
+            (Phase::Off, Some(zones)) => {
+                // Which pointers the cut has moved was known only to the last daemon.
+                state.runtime.moved_zones = zones.sequential_starts();
+                state.recover_zones(true);
+            }
+            _ => {}
+        }
         state.revise();
         state
     }
@@ -110,7 +130,7 @@ impl State {
         match self.record.phase {
             _ if self.runtime.deleted => Some(Failure::Unavailable),
             Phase::Creating | Phase::Loading => Some(Failure::BecomingReady),
-            Phase::Ready => None,
+            Phase::Ready => self.record.tray.ejected.then_some(Failure::NoMedium),
             Phase::Off | Phase::Failed(_) => Some(Failure::Unavailable),
         }
     }
@@ -145,6 +165,14 @@ impl State {
         std::mem::take(&mut self.runtime.attentions)
     }
 
+    pub fn is_eject_requested(&self) -> bool {
+        self.runtime.eject_requested
+    }
+
+    pub fn take_eject_request(&mut self) -> bool {
+        std::mem::take(&mut self.runtime.eject_requested)
+    }
+
     pub(super) fn revise(&mut self) {
         let Config { size, options, .. } = &self.record.config;
         // The tree counts towards a limit, but a limit of the disk's whole size must never refuse a write.
@@ -152,7 +180,8 @@ impl State {
             .set_limit(options.limit.filter(|limit| limit < size || *size == 0));
         self.runtime.plain = self.outage().is_none()
             && self.record.faults.is_empty()
-            && self.runtime.trace.is_none();
+            && self.runtime.trace.is_none()
+            && options.model.zoned.is_none();
         self.runtime.revision += 1;
     }
 

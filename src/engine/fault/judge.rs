@@ -35,6 +35,8 @@ pub enum Distortion {
     },
     /// Do it all, and report this.
     Report(Sense),
+    /// Read it all, and count only this many bytes.
+    Shorten(u64),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -63,10 +65,13 @@ impl Active {
         );
         match operation {
             Operation::Other => false,
+            _ if effect == Effect::Short => operation == Operation::Read,
             Operation::TestReady => effect == Effect::Offline && on == On::Any,
             Operation::Read => effect != Effect::LostWrite && matches!(on, On::Read | On::Any),
             Operation::Flush => !needs_data && matches!(on, On::Flush | On::Any),
-            Operation::Discard => !needs_data && matches!(on, On::Write | On::Any),
+            Operation::Discard | Operation::Zone { .. } => {
+                !needs_data && matches!(on, On::Write | On::Any)
+            }
             _ => matches!(on, On::Write | On::Any),
         }
     }
@@ -75,7 +80,10 @@ impl Active {
     fn strikes_inputs(&self) -> bool {
         self.blocks.is_some()
             && matches!(self.rule.strikes(), On::Read | On::Any)
-            && !matches!(self.rule.kind, Effect::Corrupt | Effect::LostWrite)
+            && !matches!(
+                self.rule.kind,
+                Effect::Corrupt | Effect::LostWrite | Effect::Short
+            )
     }
 
     /// The first run of a range's bytes that the rule covers.
@@ -88,6 +96,10 @@ impl Active {
     }
 
     fn contact(&self, request: &Request, shift: u32) -> Option<Contact> {
+        // A reply of no blocks cannot be told from a whole one.
+        if self.rule.kind == Effect::Short && request.len() >> shift < 2 {
+            return None;
+        }
         let inputs = request.inputs().iter().filter(|_| self.strikes_inputs());
         let ranges = request.ranges().filter(|_| self.strikes(request.operation));
         inputs
@@ -116,13 +128,7 @@ impl Active {
             .is_ok()
     }
 
-    fn verdict(
-        &self,
-        operation: Operation,
-        contact: &Contact,
-        shift: u32,
-        position: u64,
-    ) -> Verdict {
+    fn verdict(&self, request: &Request, contact: &Contact, shift: u32, position: u64) -> Verdict {
         let Range { start, end } = contact.bytes;
         let distortion = match self.rule.kind {
             Effect::BadSector => {
@@ -130,7 +136,7 @@ impl Active {
                     lba: start >> shift,
                     writing: !contact.reading,
                 };
-                if !operation.can_be_partial() {
+                if !request.operation.can_be_partial() {
                     return Verdict::Fail(failure);
                 }
                 Distortion::StopAt {
@@ -165,6 +171,7 @@ impl Active {
                 }
             }
             Effect::LostWrite => Distortion::LoseWrite,
+            Effect::Short => Distortion::Shorten(request.len() >> (shift + 1) << shift),
         };
         Verdict::Run(Some(distortion))
     }
@@ -217,7 +224,7 @@ impl Faults {
                     .unwrap_or(0),
             );
             if active.take_hit(counters) {
-                return active.verdict(request.operation, &contact, shift, position);
+                return active.verdict(request, &contact, shift, position);
             }
         }
         Verdict::Run(None)

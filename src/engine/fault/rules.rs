@@ -47,7 +47,7 @@ impl Active {
             Effect::Error if self.only_reports() => 3,
             Effect::BadSector | Effect::Error | Effect::Busy | Effect::Offline => 0,
             Effect::Hang => 1,
-            Effect::Corrupt | Effect::LostWrite => 2,
+            Effect::Corrupt | Effect::LostWrite | Effect::Short => 2,
             Effect::Delay => 4,
         }
     }

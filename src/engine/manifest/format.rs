@@ -24,6 +24,23 @@ pub struct Disk {
     pub faults: Faults,
     #[serde(default)]
     pub nbd_listeners: Vec<Listener>,
+    /// Only a disk that requires `removable` or `type` has these two.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ejected: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub locked: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Health {
+    pub temperature: Option<u8>,
+    pub predict_failure: bool,
+    pub fail_self_test: bool,
+    /// SEND DIAGNOSTIC's code, and whether it passed.
+    pub self_tests: Vec<(u8, bool)>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -141,7 +158,7 @@ macro_rules! choices {
 choices! {
     Cache { None, Volatile }
     Origin { Clone, Image, Run }
-    Effect { BadSector, Error, Busy, Delay, Hang, Corrupt, LostWrite, Offline }
+    Effect { BadSector, Error, Busy, Delay, Hang, Corrupt, LostWrite, Offline, Short }
     On { Read, Write, Flush, Any }
     Keep { None, Random }
 }

@@ -8,13 +8,18 @@ mod tests;
 
 pub use format::Disk as Manifest;
 
+use std::collections::BTreeSet;
+
+use scsi::{SelfTest, Tray};
+
 use super::config::Config;
 use super::fault::{Active, Faults};
 use super::record::{Phase, Record};
 use super::store::Description;
 use crate::api::limits::MAX_SIZE;
 use crate::api::{
-    Blocks, Cut, Model, NbdAddress, Options, Result, Rule, check_block_size, require,
+    Blocks, Cut, Effect, Health, Model, NbdAddress, Options, Result, Rule, check_block_size,
+    require,
 };
 use crate::host::Process;
 
@@ -65,7 +70,15 @@ impl Manifest {
         });
         let model = config.options.model.items().into_iter();
         let model = model.map(|(key, value)| (key.to_owned(), value));
+        let self_tests = record
+            .self_tests
+            .iter()
+            .map(|test| (test.code, test.passed));
+        let health = convert!(record.health => format::Health { temperature, predict_failure, fail_self_test;; self_tests: self_tests.collect() });
         Manifest {
+            ejected: record.tray.ejected,
+            locked: record.tray.locked,
+            health: (health != format::Health::default()).then_some(health),
             name: config.name.clone(),
             size: config.size,
             block_size: config.block_size,
@@ -140,7 +153,21 @@ impl Manifest {
             format::Listener::Unix(path) => NbdAddress::Unix(path.clone()),
             format::Listener::Tcp(address) => NbdAddress::Tcp(*address),
         });
+        require!(
+            !self.ejected && !self.locked || config.options.model.is_removable(),
+            Invalid,
+            "a fixed medium is neither ejected nor locked"
+        );
+        let healthy = format::Health::default();
+        let health = self.health.as_ref().unwrap_or(&healthy);
+        let self_tests = health
+            .self_tests
+            .iter()
+            .map(|&(code, passed)| SelfTest { code, passed });
         Ok(Record {
+            tray: convert!(self => Tray { ejected, locked; }),
+            health: convert!(health => Health { temperature, predict_failure, fail_self_test; }),
+            self_tests: self_tests.collect(),
             phase: match self.phase.clone() {
                 format::Phase::Making => Phase::Creating,
                 format::Phase::Loading => Phase::Loading,
@@ -169,15 +196,21 @@ impl Manifest {
 }
 
 const PERSIST: &str = "persist";
+const HEALTH: &str = "health";
 const PADDED_IDENTITY: &str = "padded-identity";
 
 impl Description for Manifest {
     const FEATURES: &[&str] = &{
-        let others = [PERSIST, PADDED_IDENTITY];
-        let mut all = [""; Model::KEYS.len() + 2];
+        const OTHERS: &[&str] = &[
+            PERSIST,
+            PADDED_IDENTITY,
+            HEALTH,
+            Effect::Short.feature().unwrap(),
+        ];
+        let mut all = [""; Model::KEYS.len() + OTHERS.len()];
         let (keys, rest) = all.split_at_mut(Model::KEYS.len());
         keys.copy_from_slice(Model::KEYS);
-        rest.copy_from_slice(&others);
+        rest.copy_from_slice(OTHERS);
         all
     };
 
@@ -191,12 +224,18 @@ impl Description for Manifest {
         let others = [
             (PERSIST, self.options.persist),
             (PADDED_IDENTITY, names.has_padded_identity()),
+            (HEALTH, self.health.is_some()),
         ];
         let keys = Model::KEYS
             .iter()
             .map(|&key| (key, self.options.model.contains_key(key)));
+        let rules = self.faults.rules.iter();
+        let kinds: BTreeSet<_> = rules
+            .filter_map(|active| Effect::from(active.rule.kind).feature())
+            .collect();
         keys.chain(others)
             .filter_map(|(feature, used)| used.then_some(feature))
+            .chain(kinds)
             .collect()
     }
 

@@ -2,9 +2,11 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use super::Manifest;
 use crate::api::{Cache, Cut, Keep, NbdAddress, Options};
 use crate::engine::record::{Phase, Record};
 use crate::engine::storage::Storage;
+use crate::engine::store::Description;
 use crate::engine::testing::TestDisk;
 use crate::host::Process;
 
@@ -132,4 +134,31 @@ fn a_persistent_disk_requires_its_feature() {
         "{text}"
     );
     assert!(reopen(&test).config.options.persist);
+}
+
+#[test]
+fn each_kind_of_device_requires_its_features_and_comes_back() {
+    let options = Options::from_cfgstring("vendor=;io-opt=64K;removable").unwrap();
+    let test = TestDisk::with(1 << 20, options);
+    test.add_rule("short");
+    test.disk.eject(false).unwrap();
+    let edited = test.disk.edit(|record| {
+        (record.tray.locked, record.health.temperature) = (true, Some(50));
+        record.self_tests.push(scsi::SelfTest {
+            code: 1,
+            passed: false,
+        });
+    });
+    edited.unwrap();
+    assert_eq!(
+        Manifest::of(&test.disk.record()).requires(),
+        [
+            "io-opt",
+            "removable",
+            "padded-identity",
+            "health",
+            "fault-short"
+        ]
+    );
+    assert_eq!(reopen(&test), test.disk.record());
 }

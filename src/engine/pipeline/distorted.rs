@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use scsi::{Counters, Extent, Sense, Store, StoreError};
+use scsi::{Counters, Extent, Sense, Store, StoreError, Zone, ZoneAction};
 
 use super::medium::Medium;
 use crate::api::Blocks;
@@ -20,6 +20,8 @@ pub struct Distorted<'a, 'disk> {
     is_read: bool,
     /// Runs of blocks that it has written, of which some were bad.
     healed: Vec<Blocks>,
+    /// The request has asked for its bytes to be durable.
+    pub has_persisted: bool,
 }
 
 impl<'disk> Distorted<'_, 'disk> {
@@ -35,6 +37,7 @@ impl<'disk> Distorted<'_, 'disk> {
             distortion,
             is_read,
             healed: Vec::new(),
+            has_persisted: false,
         };
         let result = execute(&mut medium);
         let outcome = match (distortion, result) {
@@ -48,6 +51,7 @@ impl<'disk> Distorted<'_, 'disk> {
             }
             (_, Err(failure)) => return failure.into(),
             (Some(Distortion::Report(sense)), Ok(())) => Outcome::Recovered(sense),
+            (Some(Distortion::Shorten(len)), Ok(())) => Outcome::Short(len),
             (_, Ok(())) => Outcome::Done,
         };
         let healed = medium.healed;
@@ -181,6 +185,7 @@ impl Store for Distorted<'_, '_> {
     }
 
     fn persist(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
+        self.has_persisted = true;
         self.session.persist(offset, self.reach(offset, len))
     }
 
@@ -191,6 +196,14 @@ impl Store for Distorted<'_, '_> {
         self.session.begin()?;
         let outcome = work(self);
         self.session.end(outcome)
+    }
+
+    fn zone(&mut self, offset: u64) -> Option<Zone> {
+        self.session.zone(offset)
+    }
+
+    fn manage_zones(&mut self, action: ZoneAction, start: Option<u64>) -> Result<(), Sense> {
+        self.session.manage_zones(action, start)
     }
 
     fn counters(&self) -> Counters {

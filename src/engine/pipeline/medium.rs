@@ -41,7 +41,7 @@ pub enum Data<'a> {
 }
 
 impl Request {
-    /// Runs a read, write, zero, discard or flush of one range.
+    /// Runs a read, write, zero, discard, flush or zone operation of one range.
     #[inline]
     pub fn apply(&self, medium: &mut impl Medium, data: Data) -> Result<(), Failure> {
         let (offset, len) = (self.range.start, self.len());
@@ -50,9 +50,14 @@ impl Request {
             (Operation::Read, Data::Into(buffer)) => medium.read(offset, buffer)?,
             (Operation::Read, Data::Window(window)) => medium.read_into(offset, window)?,
             (Operation::Write, Data::From(data)) => medium.write(offset, data)?,
-            (Operation::Write, Data::Window(window)) => medium.write_from(offset, window)?,
+            (Operation::Write | Operation::Append, Data::Window(window)) => {
+                medium.write_from(offset, window)?
+            }
             (Operation::Zero { .. }, Data::Zeros) => write_zeros(medium, offset, len)?,
             (Operation::Zero { .. } | Operation::Discard, _) => medium.discard(offset, len)?,
+            (Operation::Zone { action, all }, _) => {
+                return Ok(medium.manage_zones(action, (!all).then_some(offset))?);
+            }
             _ => return Err(Failure::Transfer),
         }
         if self.fua {

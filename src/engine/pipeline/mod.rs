@@ -1,7 +1,7 @@
 //! The one road from a request to its outcome:
 //!
 //! ```text
-//! validate ─► power ─► faults ─► store ─► account
+//! validate ─► power ─► faults ─► zones ─► store ─► account
 //!                        └─► held ─┘
 //! ```
 //!
@@ -11,6 +11,9 @@ mod distorted;
 mod held;
 mod medium;
 mod single_pages;
+mod zoned;
+#[cfg(test)]
+mod zoned_tests;
 
 use std::borrow::Borrow;
 use std::time::{Duration, Instant};
@@ -95,6 +98,9 @@ fn judge(session: &mut Session, request: &Request) -> Result<Verdict, Failure> {
     let state = session.state();
     validate(state, request)?;
     check_power(state, request)?;
+    if state.runtime.refuses_writes && request.operation.is_write() {
+        return Err(scsi::Sense::UNALIGNED_WRITE.into());
+    }
     if state
         .record()
         .faults
@@ -122,6 +128,10 @@ fn run<R: Responder>(
     request: &Request,
     distortion: Option<Distortion>,
 ) -> Outcome {
+    if session.state().zones.is_some() {
+        return zoned::run(session, responder, ticket, request, distortion)
+            .unwrap_or_else(Outcome::from);
+    }
     Distorted::run(session, request, distortion, |medium| {
         responder.execute(ticket, request, medium)
     })
@@ -136,7 +146,11 @@ fn finish<R: Responder>(
     request: &Request,
     (outcome, since): (Outcome, Option<Instant>),
 ) -> Result<(), R::Error> {
-    let access = request.access(session.state().config().block_size);
+    let block_size = session.state().config().block_size;
+    let mut access = request.access(block_size);
+    if let Outcome::Short(len) = outcome {
+        access.blocks = len / u64::from(block_size);
+    }
     session.account(&access, outcome.failure().is_none(), since);
     responder.respond(ticket, request, outcome)
 }
@@ -166,9 +180,10 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
         session: &mut Session,
         responder: &mut R,
         ticket: &T,
-        request: Request,
+        mut request: Request,
         earlier: Option<Wait>,
     ) -> Result<(), R::Error> {
+        zoned::place_append(session, &mut request);
         let since = earlier.map(|wait| wait.since).or_else(|| {
             session
                 .state()
@@ -246,7 +261,7 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
             && let Some((
                 Waiting {
                     ticket,
-                    request,
+                    mut request,
                     wait,
                 },
                 fate,
@@ -254,6 +269,7 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
         {
             first = first.or(Some(wait.since));
             let ticket = ticket.borrow();
+            zoned::place_append(session, &mut request);
             let outcome = match (check_power(session.state(), &request), fate) {
                 (Err(failure), _) | (_, Fate::Fail(failure)) => failure.into(),
                 (_, Fate::Run) => run(session, responder, ticket, &request, None),

@@ -137,8 +137,12 @@ impl Device {
         let device = Device::serve(disk, index, &mark, ours.into_iter().map(Some))
             .inspect_err(|_| drop(netlink::disconnect(index)))?;
         // The default cuts large transfers into pieces of 128 KiB.
-        let _ = block_device(index).tune(&[("max_sectors_kb", "1024")]);
-        Ok(device)
+        let stated = disk.config().options.model.max_transfer;
+        let kib = stated.map_or(1024, |size| size >> 10).to_string();
+        match block_device(index).tune(&[("max_sectors_kb", &kib)]) {
+            Err(error) if stated.is_some() => device.remove().and(Err(error)),
+            _ => Ok(device),
+        }
     }
 
     /// A thread that is given no socket makes one.

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use byteorder::{BigEndian, ReadBytesExt};
 
 use super::transmission::Terms;
-use super::wire::{ALLOCATION_CONTEXT, MAX_PAYLOAD, transmission_flags};
+use super::wire::{ALLOCATION_CONTEXT, Limits, transmission_flags};
 use crate::engine::{Config, PAGE_SIZE};
 
 const OPTION_MAGIC: &[u8; 8] = b"IHAVEOPT";
@@ -83,13 +83,14 @@ impl Negotiation<'_> {
             return Err(reply::INVALID);
         }
         self.check_name(name)?;
-        let sizes = [
-            1,
-            self.config.physical_block_size().max(PAGE_SIZE as u32),
-            MAX_PAYLOAD,
-        ]
-        .map(u32::to_be_bytes)
-        .concat();
+        let (options, most) = (&self.config.options, Limits::of(self.config).max_transfer);
+        let stated = options
+            .model
+            .io_min
+            .map(|size| size as u32)
+            .or(options.physical);
+        let preferred = stated.unwrap_or(PAGE_SIZE as u32).min(1 << most.ilog2());
+        let sizes = [1, preferred, most].map(u32::to_be_bytes).concat();
         Ok(vec![
             (
                 reply::INFO,

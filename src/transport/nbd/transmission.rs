@@ -6,7 +6,7 @@ use std::time::Duration;
 use scsi::Store;
 
 use super::wire::{
-    ALLOCATION_CONTEXT, HEADER_LEN, Header, MAX_PAYLOAD, Replies, chunk, command, error,
+    ALLOCATION_CONTEXT, HEADER_LEN, Header, Limits, MAX_PAYLOAD, Replies, chunk, command, error,
 };
 use crate::engine::{
     Data, Failure, Medium, Operation, Outcome, Pipeline, Request, Responder, Session,
@@ -90,7 +90,11 @@ impl Transmission {
         if self.pipeline.holds_any() {
             let Ok(_) = self.pipeline.release(session, &mut self.port);
         }
-        let mut used = 0;
+        let (mut used, mut limits) = (0, Limits::of(session.state().config()));
+        if self.port.terms.kernel {
+            // It reads before it can be told of a limit, and keeps to it from then on.
+            limits.max_transfer = MAX_PAYLOAD;
+        }
         for _ in 0..limit {
             if self.port.is_full() {
                 break;
@@ -111,7 +115,7 @@ impl Transmission {
             let Some(whole) = input[used..].get(..len) else {
                 return (used, Pause::Needs(len));
             };
-            match request_of(&header) {
+            match request_of(&header, limits) {
                 Some(request) => {
                     let Ok(()) = self
                         .pipeline
@@ -129,12 +133,12 @@ impl Transmission {
 }
 
 #[inline]
-fn request_of(header: &Header) -> Option<Request> {
+fn request_of(header: &Header, limits: Limits) -> Option<Request> {
     let (operation, more_flags) = match header.command {
-        command::READ if header.len <= MAX_PAYLOAD => (Operation::Read, 0),
-        command::WRITE => (Operation::Write, 0),
+        command::READ if header.len <= limits.max_transfer => (Operation::Read, 0),
+        command::WRITE if header.len <= limits.max_transfer => (Operation::Write, 0),
         command::FLUSH if (header.offset, header.len) == (0, 0) => (Operation::Flush, 0),
-        command::TRIM => (Operation::Discard, 0),
+        command::TRIM if limits.trims => (Operation::Discard, 0),
         command::WRITE_ZEROES => (
             Operation::Zero {
                 unmap: header.flags & command::NO_HOLE == 0,

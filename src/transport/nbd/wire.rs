@@ -3,11 +3,12 @@
 use byteorder::{BigEndian, ByteOrder};
 use nix::errno::Errno;
 
+use crate::api::{Discard, MAX_DIRECT_TRANSFER};
 use crate::engine::{Config, Failure};
 use crate::transport::errno::errno_of;
 
 /// The most data in one read or write, which is what every client assumes.
-pub const MAX_PAYLOAD: u32 = 32 << 20;
+pub const MAX_PAYLOAD: u32 = MAX_DIRECT_TRANSFER as u32;
 /// The id that we give the context `base:allocation`.
 pub const ALLOCATION_CONTEXT: u32 = 1;
 pub const HEADER_LEN: usize = 28;
@@ -47,21 +48,41 @@ pub mod error {
     pub const NO_SPACE: u32 = 28;
 }
 
+/// What a disk's options allow a client.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub max_transfer: u32,
+    pub trims: bool,
+}
+
+impl Limits {
+    #[inline]
+    pub fn of(config: &Config) -> Limits {
+        let model = &config.options.model;
+        Limits {
+            max_transfer: model.max_transfer.map_or(MAX_PAYLOAD, |size| size as u32),
+            trims: model.discard_commands() != Discard::NONE,
+        }
+    }
+}
+
 /// What the server can do. A client that is told of flushes sends them, needed or not.
 pub fn transmission_flags(config: &Config, flushes: bool) -> u16 {
-    const HAS_FLAGS_TRIM_ZEROES_AND_MULTI_CONN: u16 = 1 | 1 << 5 | 1 << 6 | 1 << 8;
+    const HAS_FLAGS_ZEROES_AND_MULTI_CONN: u16 = 1 | 1 << 6 | 1 << 8;
+    const TRIM: u16 = 1 << 5;
     const READ_ONLY: u16 = 1 << 1;
     const FLUSH_AND_FUA: u16 = 1 << 2 | 1 << 3;
     const ROTATIONAL: u16 = 1 << 4;
     let optional = [
         (config.options.read_only, READ_ONLY),
+        (Limits::of(config).trims, TRIM),
         (flushes, FLUSH_AND_FUA),
         (config.options.rotational, ROTATIONAL),
     ];
     optional
         .iter()
         .filter(|(on, _)| *on)
-        .fold(HAS_FLAGS_TRIM_ZEROES_AND_MULTI_CONN, |flags, (_, bits)| {
+        .fold(HAS_FLAGS_ZEROES_AND_MULTI_CONN, |flags, (_, bits)| {
             flags | bits
         })
 }

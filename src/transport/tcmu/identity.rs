@@ -10,6 +10,7 @@ use crate::engine::Config;
 
 const VENDOR: &str = "TCMU-MEM";
 const PRODUCT: &str = "RAM disk";
+const CD_PRODUCT: &str = "RAM CD-ROM";
 const REVISION: &str = "0001";
 /// What `cmd_time_out=0`, no timeout at all, counts as.
 const ENDLESS: Duration = Duration::from_secs(24 * 60 * 60);
@@ -32,11 +33,25 @@ pub fn identity(config: &Config, backstore: Option<&Backstore>) -> Identity {
             .product
             .clone()
             .or_else(|| attribute("wwn/product_id", ""))
-            .unwrap_or_else(|| PRODUCT.into()),
-        revision: attribute("wwn/revision", "").unwrap_or_else(|| REVISION.into()),
+            .unwrap_or_else(|| {
+                if options.model.is_cdrom() {
+                    CD_PRODUCT
+                } else {
+                    PRODUCT
+                }
+                .into()
+            }),
+        revision: options
+            .model
+            .revision
+            .clone()
+            .or_else(|| attribute("wwn/revision", ""))
+            .unwrap_or_else(|| REVISION.into()),
+        // Disks that show a blank serial must not share a WWID, or multipathd would take them for one.
         serial: options
             .serial
             .clone()
+            .filter(|serial| !serial.trim().is_empty())
             .or_else(serial)
             .unwrap_or_else(|| config.own_serial.clone()),
     }

@@ -1,6 +1,7 @@
 //! Serving a disk through a TCMU backstore: one thread for its one ring.
 
 mod identity;
+mod model;
 mod queue;
 mod target;
 #[cfg(test)]

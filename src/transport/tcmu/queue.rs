@@ -285,6 +285,9 @@ impl Responder for Port<'_> {
         let used = std::mem::take(&mut self.used);
         match outcome {
             Outcome::Done => self.complete(command, Status::Good, None, used),
+            Outcome::Short(len) => {
+                self.complete(command, Status::Good, None, used.min(len as usize))
+            }
             Outcome::Recovered(sense) => {
                 self.complete(command, Status::CheckCondition, Some(sense), used)
             }

@@ -1,11 +1,12 @@
 //! A ring's SCSI unit, kept in step with its disk.
 
-use scsi::{Attention, Config, Sense, Settings, Unit};
+use scsi::{Attention, Config, Health, SelfTest, Sense, Settings, Tray, Unit};
 use uio::{Backstore, SENSE_LEN};
 
 use super::identity::identity;
+use super::model::model_of;
 use super::translate::sense_of;
-use crate::engine::{Disk, Operation, Session};
+use crate::engine::{Disk, Failure, Operation, Session};
 
 /// Never the revision of a disk.
 const UNSEEN: u64 = 0;
@@ -16,7 +17,10 @@ pub struct Target {
     pub sense: [u8; SENSE_LEN],
     /// The ring has failed once, and answers NOT READY.
     has_failed: bool,
+    /// What the disk's record had when the unit last caught up with it.
     recorded_settings: u32,
+    recorded_tray: Tray,
+    recorded_self_tests: Vec<SelfTest>,
     seen_revision: u64,
     /// The same while the disk is plain, so that one comparison chooses the fast path.
     pub plain_revision: u64,
@@ -25,7 +29,7 @@ pub struct Target {
 impl Target {
     pub fn new(disk: &Disk, backstore: Option<Backstore>, optimal_transfer_blocks: u32) -> Target {
         let config = disk.config();
-        let unit = Unit::new(Config {
+        let mut base = Config {
             physical_block_size: config.physical_block_size(),
             optimal_transfer_blocks,
             read_only: config.options.is_read_only(),
@@ -40,13 +44,18 @@ impl Target {
                 config.block_size,
                 identity(&config, backstore.as_ref()),
             )
-        });
+        };
+        if let Some(size) = config.options.model.max_transfer {
+            base.max_transfer_blocks = (size / u64::from(config.block_size)) as u32;
+        }
         Target {
-            unit,
+            unit: Unit::with_model(base, model_of(&config)),
             backstore,
             sense: [0; SENSE_LEN],
             has_failed: false,
             recorded_settings: 0,
+            recorded_tray: Tray::default(),
+            recorded_self_tests: Vec::new(),
             seen_revision: UNSEEN,
             plain_revision: UNSEEN,
         }
@@ -73,9 +82,14 @@ impl Target {
                 self.unit.raise(attention);
             }
         }
+        if session.state().is_eject_requested() && session.exclusive().take_eject_request() {
+            self.unit.request_eject();
+        }
         let state = session.state();
+        // The unit knows of its tray, and has to run the command that loads it.
         let outage = state
             .outage()
+            .filter(|&failure| failure != Failure::NoMedium)
             .and_then(|failure| sense_of(failure, Operation::TestReady));
         self.unit.resize(state.config().size);
         self.unit.set_not_ready(
@@ -86,6 +100,16 @@ impl Target {
         self.recorded_settings = state.record().scsi_settings;
         self.unit
             .restore(Settings::from_bits(self.recorded_settings));
+        let record = state.record();
+        self.recorded_tray = record.tray;
+        self.unit.set_tray(record.tray);
+        self.unit.restore_self_tests(&record.self_tests);
+        self.recorded_self_tests = self.unit.self_tests().to_vec();
+        self.unit.set_health(Health {
+            temperature: record.health.temperature,
+            predicts_failure: record.health.predict_failure,
+            fails_self_tests: record.health.fail_self_test,
+        });
         self.seen_revision = state.revision();
         self.plain_revision = if state.is_plain() {
             state.revision()
@@ -97,12 +121,13 @@ impl Target {
         }
     }
 
-    /// Mode pages return to their saved values.
+    /// Mode pages return to their saved values, and the medium is unlocked.
     pub fn reset(&mut self, session: &mut Session) {
         self.unit.reset();
         self.record_settings(session);
     }
 
+    /// Records only what a command has changed: an administrator may have changed the rest meanwhile.
     pub fn record_settings(&mut self, session: &mut Session) {
         let settings = self.unit.settings().to_bits();
         if settings != self.recorded_settings {
@@ -110,6 +135,23 @@ impl Target {
             session
                 .exclusive()
                 .edit_regardless(|record| record.scsi_settings = settings);
+        }
+        let tray = self.unit.tray();
+        if tray != self.recorded_tray {
+            let before = std::mem::replace(&mut self.recorded_tray, tray);
+            session.exclusive().edit_regardless(|record| {
+                if tray.ejected != before.ejected {
+                    record.tray.ejected = tray.ejected;
+                }
+                record.tray.locked = tray.locked;
+            });
+        }
+        if self.unit.self_tests() != self.recorded_self_tests {
+            self.recorded_self_tests = self.unit.self_tests().to_vec();
+            let tests = self.recorded_self_tests.clone();
+            session
+                .exclusive()
+                .edit_regardless(|record| record.self_tests = tests);
         }
     }
 }

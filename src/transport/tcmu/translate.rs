@@ -14,6 +14,7 @@ pub fn request_of(plan: Plan) -> Request {
         Action::Flush => Operation::Flush,
         Action::Compare => Operation::Compare,
         Action::Copy => Operation::Copy,
+        Action::Zone { action, all } => Operation::Zone { action, all },
         Action::TestReady => Operation::TestReady,
         _ => Operation::Other,
     };
@@ -43,6 +44,7 @@ pub fn sense_of(failure: Failure, operation: Operation) -> Option<Sense> {
         } => Sense::UNRECOVERED_READ_ERROR.with_information(lba),
         Failure::BecomingReady => Sense::BECOMING_READY,
         Failure::Unavailable => Sense::MANUAL_INTERVENTION_REQUIRED,
+        Failure::NoMedium => Sense::MEDIUM_NOT_PRESENT,
         Failure::TimedOut => Sense::TIMEOUT_DURING_PROCESSING,
         Failure::Aborted => Sense::COMMAND_ABORTED,
         // Linux sends a command again after ABORTED COMMAND, and not after a hardware error.

@@ -23,6 +23,7 @@ pub const F_USER_RECOVERY: u64 = 1 << 3;
 pub const F_USER_RECOVERY_REISSUE: u64 = 1 << 4;
 pub const F_CMD_IOCTL_ENCODE: u64 = 1 << 6;
 pub const F_USER_COPY: u64 = 1 << 7;
+pub const F_ZONED: u64 = 1 << 8;
 pub const F_UPDATE_SIZE: u64 = 1 << 10;
 pub const F_NO_AUTO_PART_SCAN: u64 = 1 << 18;
 
@@ -34,6 +35,13 @@ pub const OP_WRITE: u32 = 1;
 pub const OP_FLUSH: u32 = 2;
 pub const OP_DISCARD: u32 = 3;
 pub const OP_WRITE_ZEROES: u32 = 5;
+pub const OP_ZONE_OPEN: u32 = 10;
+pub const OP_ZONE_CLOSE: u32 = 11;
+pub const OP_ZONE_FINISH: u32 = 12;
+pub const OP_ZONE_APPEND: u32 = 13;
+pub const OP_ZONE_RESET_ALL: u32 = 14;
+pub const OP_ZONE_RESET: u32 = 15;
+pub const OP_REPORT_ZONES: u32 = 18;
 pub const OP_MASK: u32 = 0xFF;
 pub const IO_F_FUA: u32 = 1 << 13;
 pub const IO_F_NOUNMAP: u32 = 1 << 15;
@@ -42,6 +50,7 @@ pub const ATTR_READ_ONLY: u32 = 1 << 0;
 pub const ATTR_ROTATIONAL: u32 = 1 << 1;
 pub const ATTR_VOLATILE_CACHE_WITH_FUA: u32 = 1 << 2 | 1 << 3;
 pub const PARAM_TYPES_BASIC_AND_DISCARD: u32 = 0b11;
+pub const PARAM_TYPE_ZONED: u32 = 1 << 3;
 
 pub const SECTOR_SHIFT: u32 = 9;
 const MAX_QUEUE_DEPTH: u64 = 4096;
@@ -94,7 +103,12 @@ pub struct Parameters {
     pub max_discard_sectors: u32,
     pub max_zeroes_sectors: u32,
     pub max_discard_segments: u16,
-    pub reserved: [u16; 3],
+    pub reserved: u16,
+    pub device_numbers: [u32; 4],
+    pub max_open_zones: u32,
+    pub max_active_zones: u32,
+    pub max_append_sectors: u32,
+    pub more_reserved: [u32; 6],
 }
 
 #[repr(C)]

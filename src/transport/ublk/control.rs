@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::abi::{self, DeviceInfo, Parameters};
 use super::uring::ControlRing;
-use crate::api::require;
+use crate::api::{Discard, require};
 use crate::engine::{Config, PAGE_SIZE};
 use crate::host::load_module;
 
@@ -17,16 +17,35 @@ const FEATURES: u64 = abi::F_USER_RECOVERY
     | abi::F_USER_COPY;
 const OPTIONAL_FEATURES: u64 = abi::F_UPDATE_SIZE | abi::F_NO_AUTO_PART_SCAN;
 const DEPTH: u16 = 128;
-const MAX_TRANSFER: u32 = 1 << 20;
-const MAX_DISCARD: u32 = 1 << 31;
+const DEFAULT_TRANSFER: u64 = 1 << 20;
+const MAX_DISCARD: u64 = 1 << 31;
+/// The block layer counts a request's bytes in 32 bits.
+const LONGEST_REQUEST: u64 = (1 << 32) - PAGE_SIZE;
 const ANY_NUMBER: u32 = u32::MAX;
 /// How long the kernel gets to notice that a device's server has died.
 const QUIESCE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Control(ControlRing);
 
+fn max_transfer(config: &Config) -> u64 {
+    config
+        .options
+        .model
+        .max_transfer
+        .unwrap_or(DEFAULT_TRANSFER)
+}
+
+/// `Transport::check_support` has passed the options.
 fn parameters(config: &Config) -> Parameters {
-    let options = &config.options;
+    let (options, model) = (&config.options, &config.options.model);
+    let sectors = |bytes: u64| (bytes.min(LONGEST_REQUEST) >> abi::SECTOR_SHIFT) as u32;
+    let shift = |bytes: u64| bytes.checked_ilog2().unwrap_or(0) as u8;
+    let max_discard = match model.discard_commands() {
+        Discard::NONE => 0,
+        _ => model.discard_max.unwrap_or(MAX_DISCARD),
+    };
+    let granule = PAGE_SIZE.max(config.physical_block_size().into());
+    let zones = model.zoned.map_or(0, |zone| config.size / zone) as u32;
     let attributes = [
         (options.read_only, abi::ATTR_READ_ONLY),
         (options.rotational, abi::ATTR_ROTATIONAL),
@@ -35,7 +54,8 @@ fn parameters(config: &Config) -> Parameters {
     let physical_shift = config.physical_block_size().ilog2() as u8;
     Parameters {
         len: size_of::<Parameters>() as u32,
-        types: abi::PARAM_TYPES_BASIC_AND_DISCARD,
+        types: abi::PARAM_TYPES_BASIC_AND_DISCARD
+            | model.zoned.map_or(0, |_| abi::PARAM_TYPE_ZONED),
         attributes: attributes
             .iter()
             .filter(|(on, _)| *on)
@@ -43,13 +63,21 @@ fn parameters(config: &Config) -> Parameters {
             .sum(),
         logical_shift: config.block_size.ilog2() as u8,
         physical_shift,
-        optimal_shift: MAX_TRANSFER.ilog2() as u8,
-        minimum_shift: physical_shift,
-        max_sectors: MAX_TRANSFER >> abi::SECTOR_SHIFT,
+        optimal_shift: shift(
+            model
+                .io_opt
+                .unwrap_or(DEFAULT_TRANSFER.min(max_transfer(config))),
+        ),
+        minimum_shift: model.io_min.map_or(physical_shift, shift),
+        max_sectors: sectors(max_transfer(config)),
+        chunk_sectors: (model.zoned.unwrap_or(0) >> abi::SECTOR_SHIFT) as u32,
         sectors: config.size >> abi::SECTOR_SHIFT,
-        discard_granularity: PAGE_SIZE as u32,
-        max_discard_sectors: MAX_DISCARD >> abi::SECTOR_SHIFT,
-        max_zeroes_sectors: MAX_DISCARD >> abi::SECTOR_SHIFT,
+        discard_alignment: model.discard_alignment.unwrap_or(0) as u32,
+        discard_granularity: model.discard_granularity.unwrap_or(granule) as u32,
+        max_discard_sectors: sectors(max_discard),
+        max_zeroes_sectors: sectors(model.write_same_max.unwrap_or(MAX_DISCARD)),
+        max_open_zones: model.max_open_zones().unwrap_or(0).min(zones),
+        max_append_sectors: sectors(max_transfer(config).min(model.zoned.unwrap_or(0))),
         max_discard_segments: 1,
         ..Parameters::default()
     }
@@ -84,14 +112,21 @@ impl Control {
             Unsupported,
             "this kernel's ublk is too old; boot 6.5 or later, or use --via loop"
         );
+        let zoned = config.options.model.zoned.map_or(0, |_| abi::F_ZONED);
+        require!(
+            features & zoned == zoned,
+            Unsupported,
+            "this kernel's ublk cannot show zoned; boot 6.6 or later, or use --via loop"
+        );
         let queues =
             std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(256) as u16);
         let mut info = DeviceInfo {
             queues,
             depth: DEPTH,
-            max_transfer: MAX_TRANSFER,
+            // The kernel rounds it down to pages.
+            max_transfer: max_transfer(config).next_multiple_of(DEFAULT_TRANSFER) as u32,
             number: ANY_NUMBER,
-            flags: FEATURES | features & OPTIONAL_FEATURES,
+            flags: FEATURES | zoned | features & OPTIONAL_FEATURES,
             mark,
             ..DeviceInfo::default()
         };

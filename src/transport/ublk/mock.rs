@@ -29,6 +29,10 @@ impl Tags for MockTags {
             .expect("a tag that is out");
         self.committed.push((tag, result));
     }
+
+    fn commit_append(&mut self, tag: u16, result: i32, _: u64) {
+        self.commit(tag, result);
+    }
 }
 
 pub struct Kernel<'a> {

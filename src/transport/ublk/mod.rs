@@ -10,6 +10,7 @@ mod queue;
 mod task;
 mod uring;
 mod worker;
+mod zones;
 
 pub use device::{Device, marked};
 pub use task::Task;

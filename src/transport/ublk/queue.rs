@@ -2,11 +2,13 @@
 
 use std::convert::Infallible;
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 
 use super::abi::{self, Descriptor, SECTOR_SHIFT};
+use super::zones;
 use crate::engine::{
     Data, Disk, Failure, Medium, Operation, Outcome, Pieces, Pipeline, Request, Responder, Session,
     Window,
@@ -20,6 +22,9 @@ pub trait Tags {
 
     /// Ends a request with the bytes that it moved, or with a negative errno.
     fn commit(&mut self, tag: u16, result: i32);
+
+    /// Likewise for a zone append, which has landed at this sector.
+    fn commit_append(&mut self, tag: u16, result: i32, sector: u64);
 }
 
 pub struct Queue<'a, T> {
@@ -49,7 +54,7 @@ fn bytes_in(descriptor: Descriptor) -> (u64, u64) {
 }
 
 #[inline]
-fn request_in(descriptor: Descriptor) -> Option<Request> {
+fn request_in(descriptor: Descriptor, session: &Session) -> Option<Request> {
     let has = |flag| descriptor.op_flags & flag != 0;
     let (offset, len) = bytes_in(descriptor);
     let operation = match descriptor.op_flags & abi::OP_MASK {
@@ -60,14 +65,18 @@ fn request_in(descriptor: Descriptor) -> Option<Request> {
         abi::OP_WRITE_ZEROES => Operation::Zero {
             unmap: !has(abi::IO_F_NOUNMAP),
         },
-        _ => return None,
+        abi::OP_ZONE_APPEND => Operation::Append,
+        _ => return zones::request_in(descriptor, session.state().config().size),
     };
     Some(Request::new(operation, offset, len, has(abi::IO_F_FUA)))
 }
 
 #[inline]
 fn carries_data(request: &Request) -> bool {
-    matches!(request.operation, Operation::Read | Operation::Write)
+    matches!(
+        request.operation,
+        Operation::Read | Operation::Write | Operation::Append
+    )
 }
 
 impl<'a, T: Tags> Queue<'a, T> {
@@ -172,7 +181,7 @@ impl<'a, T: Tags> Queue<'a, T> {
     #[inline]
     fn submit(&mut self, session: &mut Session, tag: u16) {
         self.port.in_pipeline[usize::from(tag)] = true;
-        let Some(request) = request_in(self.port.tags.descriptor(tag)) else {
+        let Some(request) = request_in(self.port.tags.descriptor(tag), session) else {
             return self.port.commit(tag, -libc::EOPNOTSUPP);
         };
         let Ok(()) = self.pipeline.submit(session, &mut self.port, &tag, request);
@@ -198,6 +207,13 @@ impl<T: Tags> Responder for Port<'_, T> {
         request: &Request,
         medium: &mut impl Medium,
     ) -> Result<(), Failure> {
+        if request.operation == Operation::Other {
+            let report = zones::report(self.tags.descriptor(tag), medium);
+            let written = self
+                .device
+                .write_at(&report, abi::data_offset(self.number, tag));
+            return written.map(drop).map_err(|_| Failure::Transfer);
+        }
         let window = Window {
             file: self.device,
             position: abi::data_offset(self.number, tag),
@@ -224,9 +240,21 @@ impl<T: Tags> Responder for Port<'_, T> {
         outcome: Outcome,
     ) -> Result<(), Infallible> {
         let result = match outcome.failure().map(errno_of) {
-            None if carries_data(request) => request.len() as i32,
+            None if request.operation == Operation::Append => {
+                self.in_pipeline[usize::from(tag)] = false;
+                let sector = request.range.start >> SECTOR_SHIFT;
+                self.tags.commit_append(tag, request.len() as i32, sector);
+                return Ok(());
+            }
+            None if carries_data(request) => match outcome {
+                Outcome::Short(len) => len as i32,
+                _ => request.len() as i32,
+            },
+            None if request.operation == Operation::Other => {
+                zones::report_len(self.tags.descriptor(tag))
+            }
             None => 0,
-            Some(errno @ (Errno::ENOSPC | Errno::ENODATA)) => -(errno as i32),
+            Some(errno @ (Errno::ENOSPC | Errno::ENODATA | Errno::ETOOMANYREFS)) => -(errno as i32),
             Some(_) => -libc::EIO,
         };
         self.commit(tag, result);

@@ -133,7 +133,14 @@ impl QueueRing {
     /// Queues a command about a tag.
     #[inline]
     pub fn send(&mut self, operation: u32, tag: u16, result: i32) {
+        self.send_with_sector(operation, tag, result, 0);
+    }
+
+    /// Likewise, with the sector at which a zone append has landed.
+    #[inline]
+    pub fn send_with_sector(&mut self, operation: u32, tag: u16, result: i32, sector: u64) {
         let mut command = [0; 16];
+        NativeEndian::write_u64(&mut command[8..], sector);
         NativeEndian::write_u16_into(&[self.queue, tag], &mut command[..4]);
         NativeEndian::write_i32(&mut command[4..], result);
         self.push(

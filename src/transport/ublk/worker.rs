@@ -19,6 +19,10 @@ impl Tags for QueueRing {
     fn commit(&mut self, tag: u16, result: i32) {
         self.send(abi::COMMIT_AND_FETCH_REQ, tag, result);
     }
+
+    fn commit_append(&mut self, tag: u16, result: i32, sector: u64) {
+        self.send_with_sector(abi::COMMIT_AND_FETCH_REQ, tag, result, sector);
+    }
 }
 
 pub struct Worker<'a> {

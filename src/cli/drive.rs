@@ -1,0 +1,45 @@
+//! `insert` and `health`.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::connect::{ask, client};
+use super::create::converse;
+use super::output::{print_json, print_lines, progress_bar};
+use crate::api::{Health, HealthChange, Request};
+use crate::image::Image;
+
+pub fn insert(name: String, from: Option<&Path>) -> Result<()> {
+    let image = from
+        .map(|path| Image::open(path, progress_bar("loading")))
+        .transpose()?;
+    let request = Request::Insert {
+        name,
+        image: image.is_some(),
+    };
+    let mut connection = client()?.connect()?;
+    let inserted = converse(&mut connection, &request, image);
+    // The daemon has cleaned up after a failure by the time that it hangs up.
+    connection.close();
+    inserted
+}
+
+pub fn health(name: String, change: HealthChange, json: bool) -> Result<()> {
+    let health: Health = ask(&Request::Health { name, change })?;
+    if json {
+        return print_json(&health);
+    }
+    if change != HealthChange::default() {
+        return Ok(());
+    }
+    let temperature = health
+        .temperature
+        .map_or("none".into(), |degrees| format!("{degrees} C"));
+    let word = |on| if on { "yes" } else { "no" };
+    print_lines([
+        format!("temperature: {temperature}"),
+        format!("predicts failure: {}", word(health.predict_failure)),
+        format!("fails self-tests: {}", word(health.fail_self_test)),
+    ])
+}

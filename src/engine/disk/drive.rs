@@ -1,0 +1,159 @@
+//! What an administrator does to the drive: taking its medium out, putting one in, and its health.
+
+use std::sync::Arc;
+
+use scsi::{Attention, Tray};
+
+use super::{Disk, State};
+use crate::api::{Health, HealthChange, Result, refuse, require};
+use crate::engine::config::Config;
+use crate::engine::record::{Phase, Record};
+use crate::host::Process;
+
+impl State {
+    fn require_removable(&self) -> Result<()> {
+        self.require_data()?;
+        let name = &self.config().name;
+        require!(
+            self.config().options.model.is_removable(),
+            Invalid,
+            "{name:?} has a fixed medium; create it with --removable or --type cdrom"
+        );
+        Ok(())
+    }
+
+    fn require_empty_drive(&self) -> Result<()> {
+        self.require_removable()?;
+        let name = &self.config().name;
+        require!(
+            self.record().tray.ejected,
+            InUse,
+            "{name:?} has a medium, whose data another would replace; run 'tcmu-mem eject' first"
+        );
+        require!(
+            self.record().phase == Phase::Ready,
+            NotReady,
+            "{name:?} is off; run 'tcmu-mem power-on' first"
+        );
+        Ok(())
+    }
+
+    /// No request that is held for one medium may run on the next.
+    fn announce_medium(&mut self) {
+        self.runtime.generation += 1;
+        self.runtime.eject_requested = false;
+        self.raise(Attention::MediumChanged);
+    }
+}
+
+impl Disk {
+    /// Refuses a disk whose medium is fixed.
+    pub fn tray(&self) -> Result<Tray> {
+        let state = self.state();
+        state.require_removable().map(|()| state.record().tray)
+    }
+
+    /// Presses a CD-ROM's button.
+    pub fn request_eject(&self) {
+        self.change(|state| state.runtime.eject_requested = true);
+    }
+
+    /// The write cache is flushed first. `force` breaks a lock.
+    pub fn eject(&self, force: bool) -> Result<()> {
+        self.change(|state| {
+            state.require_removable()?;
+            let (name, tray) = (&state.config().name, state.record().tray);
+            require!(
+                force || tray.ejected || !tray.locked,
+                InUse,
+                "an initiator has locked the medium of {name:?}; close its device or unlock it, or add --force"
+            );
+            if state.config().options.is_volatile() {
+                state.volume.flush();
+            }
+            state.runtime.generation += 1;
+            state.runtime.eject_requested = false;
+            state.edit(|record| {
+                record.tray = Tray {
+                    ejected: true,
+                    locked: tray.locked && !force,
+                }
+            })
+        })
+    }
+
+    /// Puts back the medium that it had.
+    pub fn insert(&self) -> Result<()> {
+        self.change(|state| {
+            state.require_removable()?;
+            if state.record().tray.ejected {
+                state.edit(|record| record.tray.ejected = false)?;
+                state.announce_medium();
+            }
+            Ok(())
+        })
+    }
+
+    /// An empty disk in the same pool, to load the next medium into. A failure there leaves this one whole.
+    pub fn make_next_medium(&self, id: String, owner: Process) -> Result<Arc<Disk>> {
+        self.state().require_empty_drive()?;
+        let config = Config {
+            name: id.clone(),
+            size: 0,
+            ..self.config()
+        };
+        let record = Record {
+            owner: Some(owner),
+            ..Record::new(config, Phase::Creating)
+        };
+        let next = self.make_clone(&self.freeze(None)?, id, record)?;
+        next.discard_all().inspect_err(|_| drop(next.erase()))?;
+        Ok(next)
+    }
+
+    /// Inserts what `next` holds. The disk takes its size.
+    pub fn insert_other(&self, next: &Disk) -> Result<()> {
+        let medium = next.freeze(None)?;
+        self.change_and_collect(|state| {
+            state.require_empty_drive()?;
+            let blocks = medium.size / u64::from(state.config().block_size);
+            let mut rules = state.record().faults.rules().iter();
+            if let Some(active) = rules.find(|active| active.rule.lba.is_some_and(|lba| lba.last >= blocks)) {
+                refuse!(
+                    Invalid,
+                    "rule {} names blocks past the end of the new medium; remove it with 'tcmu-mem fault clear'",
+                    active.id
+                );
+            }
+            // The tree and the size cannot change in one step, and a kill must not pair one with the other's past.
+            let torn = "the daemon ended while its medium was being changed; delete it and create it again";
+            state.edit(|record| record.phase = Phase::Failed(torn.to_owned()))?;
+            state.roll_to(&medium);
+            state.edit_regardless(|record| {
+                (record.config.size, record.phase) = (medium.size, Phase::Ready);
+                record.tray.ejected = false;
+            });
+            state.announce_medium();
+            Ok(())
+        })
+    }
+
+    /// Returns its health from now on.
+    pub fn change_health(&self, change: HealthChange) -> Result<Health> {
+        self.change(|state| {
+            state.require_data()?;
+            let config = state.config();
+            require!(
+                !config.options.model.is_cdrom(),
+                Invalid,
+                "{:?} is a CD-ROM, which has no SMART; use a disk",
+                config.name
+            );
+            state.edit(|record| {
+                record.health = change.applied_to(record.health);
+                record.self_tests.retain(|_| !change.reset);
+                record.health
+            })
+        })
+    }
+}
