@@ -4,8 +4,8 @@
 CONFORMANCE=$PROJECT/tests/conformance
 
 run_pass() { # EXCEPTIONS RUN-SUITES-ARGUMENT...
-  "$CONFORMANCE/run-suites" "${@:2}" >log
-  "$CONFORMANCE/score" --exceptions "$CONFORMANCE/$1.exceptions" <log
+  "$CONFORMANCE/run-suites" "${@:2}" >"$1.log"
+  "$CONFORMANCE/score" --exceptions "$CONFORMANCE/$1.exceptions" <"$1.log"
 }
 
 # marks: one-cpu timeout=900
@@ -37,6 +37,26 @@ test_read_only() {
   run_pass read-only SCSI.ReadOnly "$url"
 }
 
+# marks: one-cpu timeout=300
+test_removable() {
+  local url
+  url=$(tcmu-mem create d --size 16M --removable --via iscsi)
+  run_pass removable 'SCSI.(NoMedia|PreventAllow|StartStopUnit)' "$url"
+}
+
+# marks: long timeout=900
+test_at_least_200_tests_are_clean_on_some_disk() {
+  local pass summary
+  for pass in every_suite allow_erase two_paths read_only removable; do
+    "test_$pass"
+    tcmu-mem delete --force d
+  done
+  summary=$("$CONFORMANCE/score" --list ./*.log)
+  echo "$summary"
+  assert_matches "$summary" '([0-9]+) clean, [0-9]+ failed, [0-9]+ skipped of 225$'
+  assert_ge "${BASH_REMATCH[1]}" 200
+}
+
 # marks: one-cpu
 test_the_scorer_sees_skips_failures_and_missing_tests() {
   cat >log <<'LOG'
@@ -49,6 +69,8 @@ passed
 FAILED
 LOG
   assert_eq "$("$CONFORMANCE/score" <log)" '1 clean, 2 failed, 1 skipped of 4'
+  printf 'Suite: S\n  Test: Failed ...passed\n  Test: Clean ...FAILED\n' >other
+  assert_eq "$("$CONFORMANCE/score" log other)" '2 clean, 1 failed, 1 skipped of 4'
   printf '%s\n' 'S.Skipped skipped why' 'S.*ed failed why' >right
   "$CONFORMANCE/score" --exceptions right <log
   for change in 1d 2d '1s/ skipped/ failed/' '1i S.Clean skipped why' '1i S.Gone failed why'; do
