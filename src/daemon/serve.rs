@@ -81,6 +81,7 @@ pub fn serve(settings: &Settings) -> Result<()> {
     signals.thread_block()?;
     // Past `ulimit -f` one request then fails, and not the daemon.
     SigSet::from(Signal::SIGXFSZ).thread_block()?;
+    let _namespace = host::hold_mount_namespace();
     let lock = match Lock::take(&instance)? {
         Some(lock) => lock,
         None if settings.until_idle => return Ok(()),

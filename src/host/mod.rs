@@ -35,6 +35,7 @@ pub use links::Link;
 pub use machine::{dev_is_devtmpfs, kernel_release, kernel_version, random_hex, total_memory};
 pub use marks::{Mark, Marks, TAG_DIGITS};
 pub use modules::{can_load, load_module, system_tool};
+pub use namespaces::hold_mount_namespace;
 pub use process::{KEEPER_NAME, Process, Role};
 pub use release::release;
 pub use task::Task;

@@ -17,6 +17,15 @@ use super::files::{entries, file_name, table};
 /// A device's `MAJOR:MINOR` and its path. btrfs gives its mounts numbers of their own, so the path counts there.
 pub type Names = (String, String);
 
+/// Keeps this process's mount namespace alive through a descriptor.
+///
+/// The last process to leave a namespace unmounts its filesystems, and does so before the kernel releases
+/// its files. A killed container's daemon would then wait for I/O on its own disks while it still has them
+/// open, where not even `prune` could end that. With the descriptor the unmounts come after the releases.
+pub fn hold_mount_namespace() -> Option<File> {
+    File::open("/proc/self/ns/mnt").ok()
+}
+
 struct Mount {
     number: PathBuf,
     root: PathBuf,

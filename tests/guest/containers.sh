@@ -76,3 +76,40 @@ test_doctor_names_what_a_container_lacks() {
   capture setpriv --reuid=65534 --regid=65534 --clear-groups tcmu-mem doctor
   assert_contains "$output" "only '--via nbd --listen' works"
 }
+
+# The first cgroup freezer holds even a killed process, so the daemon is the last to leave the mount namespace and has to unmount the disk.
+prune_frees_a_killed_container() { # TRANSPORT
+  local container monitor daemon
+  unshare --pid --fork --mount --mount-proc sh -ec 'mount -t tmpfs none /run/tcmu-mem
+    disk=$(tcmu-mem create d --size 16M --timeout 1h --via '"$1"'); mkfs.ext4 -q $disk; mount $disk /media; : >started; exec sleep 1000' &
+  container=$!
+  disown
+  wait_until 60 test -e started
+  rm started
+  daemon=$(pgrep --full 'tcmu-mem serve')
+  assert_eq "$(tcmu-mem prune)" ''
+  kill -KILL "$container"
+  echo "$daemon" >freezer/daemon/cgroup.procs
+  echo FROZEN >freezer/daemon/freezer.state
+  wait_until 20 grep -q FROZEN freezer/daemon/freezer.state
+  monitor=$(pgrep --full 'tcmu-mem --launch')
+  kill -KILL "$(pgrep --full '^sleep 1000')"
+  wait_until 20 process_is_gone "$monitor"
+  echo THAWED >freezer/daemon/freezer.state
+  wait_until 20 has_a_blocked_thread "$daemon"
+  wait_until 20 has_leftovers
+  tcmu-mem prune
+  wait_until 30 process_is_gone "$daemon"
+  assert_eq "$(leftovers)$(compgen -G '/sys/block/ublk*')" ''
+}
+
+has_leftovers() { [[ $(tcmu-mem prune --dry-run) ]]; }
+
+# marks: long new one-cpu spoils timeout=30
+test_prune_frees_a_container_that_was_killed_with_a_disk_mounted() {
+  mkdir -p /run/tcmu-mem freezer
+  mount -t cgroup -o freezer none freezer
+  mkdir freezer/daemon
+  prune_frees_a_killed_container loop
+  prune_frees_a_killed_container ublk
+}

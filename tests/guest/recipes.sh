@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
+# shellcheck shell=bash disable=SC2154,SC2016 # the assertions set $status and $output; scripts expand their own
 # Runs the blocks of docs/recipes.md as they are written.
 
 recipe() { # HEADING [BLOCK-NUMBER]
@@ -11,15 +11,76 @@ recipe() { # HEADING [BLOCK-NUMBER]
   sh -ec "$block"
 }
 
+write_my_tests() { # SCRIPT
+  printf '#!/bin/sh -e\n%s\n' "$1" >my-tests
+  chmod +x my-tests
+}
+
 # marks: one-cpu
 test_ci_job() {
-  # shellcheck disable=SC2016 # the script expands it
-  printf '#!/bin/sh\nfindmnt --noheadings --output FSTYPE,SIZE "$1"\nexit 3\n' >my-tests
-  chmod +x my-tests
+  write_my_tests 'findmnt --noheadings --output FSTYPE,SIZE "$1"; exit 3'
   capture recipe 'A CI job'
   assert_eq "$status" 3 "$output"
   assert_matches "$output" 'xfs +(99\.9|100)G'
   assert_nothing_left
+}
+
+# Gives podman an image of the guest's own programs.
+import_image() { # NAME PROGRAM...
+  local programs
+  mapfile -t programs < <(type -P "${@:2}")
+  mkdir -p root/{mnt,tmp,usr/{bin,sbin,lib,lib64}}
+  cp -a /{bin,sbin,lib,lib64} root/
+  { printf '%s\n' "${programs[@]}" && { ldd "${programs[@]}" || true; } | grep -o '/lib[^ ]* '; } |
+    sed 's|^/lib|/usr/lib|' | sort -u | xargs cp --parents -t root
+  tar -cC root . | podman import --quiet - "$1"
+}
+
+# marks: long spoils timeout=240
+test_ci_job_in_a_container() {
+  local disk sum job ending
+  export image=localhost/ci
+  import_image "$image" tcmu-mem sh modprobe mkfs.xfs mount findmnt head cmp sleep sync
+  disk=$(tcmu-mem create host --size 8M)
+  sum=$(scribble "$disk" 1)
+
+  write_my_tests 'findmnt --noheadings --output FSTYPE,SIZE "$1"
+    head -c 1M /dev/urandom >data; head -c 1M data >"$1/file"; sync
+    echo 1 >/proc/sys/vm/drop_caches; cmp data "$1/file"; exit 3'
+  capture recipe 'A CI job in a container'
+  assert_eq "$status" 3 "$output"
+  assert_matches "$output" 'xfs +(99\.9|100)G'
+  assert_eq "$(tcmu-mem prune --dry-run)" ''
+
+  write_my_tests 'sync; : >started; exec sleep 1000'
+  for ending in stop kill; do
+    recipe 'A CI job in a container' &
+    job=$!
+    wait_until 200 test -e started
+    rm started
+    assert_eq "$(disk_names) $(tcmu-mem prune)" 'host '
+    if [[ $ending == stop ]]; then
+      podman stop --time 120 --latest
+      assert_eq "$(tcmu-mem prune --dry-run)" ''
+    else
+      # It gives up waiting for the container's exit.
+      podman kill --latest || true
+      assert_contains "$(tcmu-mem prune)" 'backstore run-'
+    fi
+    assert_fails_in_background "$job"
+  done
+
+  assert_eq "$(disk_sum "$disk" 1)" "$sum"
+  tcmu-mem delete host
+  assert_nothing_left
+}
+
+# marks: one-cpu
+test_github_actions_steps() {
+  write_my_tests 'id -un; blkid --probe --output value --match-tag TYPE "$1"'
+  chmod a+rx .
+  output=$(USER=nobody sh -ec "$(sed -n 's/^ *- run: sudo tcmu-mem/tcmu-mem/p' "$PROJECT/docs/recipes.md")")
+  assert_contains "$output" $'\nnobody\next4'
 }
 
 # marks: long

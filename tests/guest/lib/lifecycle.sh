@@ -100,6 +100,7 @@ shmem_kib() {
 shmem_is_under() { (($(shmem_kib) <= $1)); } # KIB
 
 is_blocked() { [[ $(<"/proc/$1/stat") == *') D '* ]]; } # PID
+has_a_blocked_thread() { grep -qs ') D ' "/proc/$1/task"/*/stat; } # PID
 
 # Kills the daemon while its next helper process waits in the kernel for an answer from a disk.
 kill_daemon_under_its_helper() {
