@@ -25,6 +25,7 @@ fn help(name: &OsStr, task: &OsStr) -> Result<()> {
     match name.to_str() {
         Some(host::Task::NAME) => host::Task::main(task),
         Some(host::ForgetPointers::NAME) => host::ForgetPointers::main(task),
+        Some(host::lio::LunLink::NAME) => host::lio::LunLink::main(task),
         Some(ublk::Task::NAME) => ublk::Task::main(task),
         Some(nbd::Resize::NAME) => nbd::Resize::main(task),
         Some(daemon::ReadImage::NAME) => daemon::ReadImage::main(task),

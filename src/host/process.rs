@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::files::{file_name, is_same_file, read_attribute};
+use super::files::{entries, file_name, is_same_file, read_attribute};
 use super::helper::HELPER_ARGUMENT;
 use super::sys;
 use crate::api::LAUNCH_ARGUMENT;
@@ -102,6 +102,12 @@ impl Process {
 
     pub fn is_alive(self) -> bool {
         Process::with_pid(self.pid) == Some(self)
+    }
+
+    /// Whether its first thread has ended, and another has not.
+    pub fn is_exiting(self) -> bool {
+        self.stat().is_some_and(|stat| stat.is_zombie)
+            && entries(format!("/proc/{}/task", self.pid)).len() > 1
     }
 
     pub fn wait_for_exit(self) {

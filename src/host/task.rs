@@ -1,4 +1,4 @@
-//! The calls on block devices, mounts and configfs that are made in a helper process.
+//! The calls on block devices and mounts that are made in a helper process.
 
 use std::ffi::{CString, OsStr};
 use std::fs::File;
@@ -15,11 +15,6 @@ use super::{namespaces, sys};
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    Link {
-        original: PathBuf,
-        link: PathBuf,
-    },
-    Unlink(PathBuf),
     Write(Vec<(PathBuf, String)>),
     DropPageCaches(Vec<PathBuf>),
     RereadPartitions(PathBuf),
@@ -51,10 +46,6 @@ impl Helper for Task {
 
     fn perform(self) -> Result<()> {
         match self {
-            Task::Link { original, link } => std::os::unix::fs::symlink(original, &link)
-                .with_context(|| format!("cannot make {}", link.display())),
-            Task::Unlink(link) => std::fs::remove_file(&link)
-                .with_context(|| format!("cannot remove {}", link.display())),
             Task::Write(writes) => writes
                 .iter()
                 .try_for_each(|(file, value)| write_attribute(file, value)),

@@ -78,3 +78,25 @@ test_a_kill_while_the_kernel_waits_for_the_disk() {
   assert_lacks "$(</proc/mounts)" "$PWD/mnt"
   assert_eq "$(disk_names)" bystander
 }
+
+has_two_luns() { [[ $(compgen -G "$LIO/loopback/*/tpgt_1/lun/lun_0" | wc -l) == 2 ]]; }
+
+# While a ring is blocked the scan of a new path gets BUSY, and goes on trying with configfs locked.
+# marks: one-cpu
+test_a_daemon_that_waits_behind_its_own_scan_can_be_killed() {
+  local disk sum pid
+  start_daemon
+  disk=$(tcmu-mem create d --size 8M) pid=$(daemon_pid)
+  sum=$(scribble "$disk" 1)
+  udevadm settle
+  echo 1 >"$(backstore_path d)/action/block_dev"
+  tcmu-mem attach d &
+  wait_until 20 has_two_luns
+  sleep 1
+  tcmu-mem list &
+  wait_until 10 has_a_blocked_thread "$pid"
+  kill -KILL "$pid"
+  wait_until 12 process_is_gone "$pid"
+  start_daemon
+  assert_eq "$(listed d '.paths[].device') $(disk_sum "$disk" 1)" "$disk $sum"
+}

@@ -52,10 +52,14 @@ pub fn enabled() -> Vec<Backstore> {
 }
 
 /// Only one process at a time can open its UIO device.
-pub fn is_unserved(backstore: &Backstore) -> bool {
+pub(super) fn open_unserved(backstore: &Backstore) -> Option<std::fs::File> {
     let name = format!("uio{}", backstore.minor);
-    crate::host::nodes::provide(&name).is_ok()
-        && std::fs::File::open(Path::new("/dev").join(name)).is_ok()
+    crate::host::nodes::provide(&name).ok()?;
+    std::fs::File::open(Path::new("/dev").join(name)).ok()
+}
+
+pub fn is_unserved(backstore: &Backstore) -> bool {
+    open_unserved(backstore).is_some()
 }
 
 fn hba_numbers(marks: &Marks) -> Range<u32> {

@@ -6,10 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use uio::CORE;
 
-use super::{TARGET, iscsi, loopback, remove};
-use crate::host::{
-    BlockDevice, Helper, Marks, Task, entries, file_name, read_attribute, write_attribute,
-};
+use super::{LunLink, TARGET, iscsi, loopback, remove};
+use crate::host::{BlockDevice, Marks, entries, file_name, read_attribute, write_attribute};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Export {
@@ -158,7 +156,8 @@ impl Export {
                 remove(&link).and_then(|()| remove(&mapped))?;
             }
         }
-        links_in(&folder).try_for_each(|link| Task::Unlink(link).run())?;
+        links_in(&folder)
+            .try_for_each(|link| LunLink::change(self.backstore.clone(), link, false))?;
         remove(&folder)?;
         remove_if_ours_and_empty(self.target())
     }

@@ -4,10 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Export, fabric, make_first_free, make_folder};
-use crate::host::{
-    Helper, Marks, Task, file_name, load_module, random_hex, read_attribute, write_attribute,
-};
+use super::{Export, LunLink, fabric, make_first_free, make_folder};
+use crate::host::{Marks, file_name, load_module, random_hex, read_attribute, write_attribute};
 
 pub const FABRIC: &str = "loopback";
 /// LIO's company id, as targetcli insists, and three digits by which we know our own targets: those of
@@ -51,11 +49,7 @@ pub fn export(marks: &Marks, backstore: &Path) -> Result<Export> {
             &marks.tag().map_or_else(wwn, nexus_of),
         )?;
         make_folder(&export.lun_folder())?;
-        Task::Link {
-            original: backstore.to_owned(),
-            link: export.lun_folder().join("disk"),
-        }
-        .run()
+        LunLink::change(backstore.to_owned(), export.lun_folder().join("disk"), true)
     };
     set_up()
         .inspect_err(|_| drop(export.remove()))

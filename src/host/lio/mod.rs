@@ -4,6 +4,7 @@ pub mod backstore;
 mod export;
 pub mod iscsi;
 pub mod loopback;
+mod lun_link;
 mod portal;
 
 use std::fs;
@@ -14,6 +15,7 @@ use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 
 pub use export::{Export, empty_targets, remove_empty_targets, remove_if_ours_and_empty};
+pub use lun_link::LunLink;
 
 use crate::host::{entries, load_module, read_attribute, write_attribute};
 
