@@ -97,6 +97,9 @@ package_of() { # MANAGER TOOL
     apt-get:dbus-send) echo dbus ;;
     *:mke2fs | *:mkfs.ext4) echo e2fsprogs ;;
     *:mkfs.xfs) echo xfsprogs ;;
+    *:debugfs) echo e2fsprogs ;;
+    apt-get:*/uuid.h) echo uuid-dev ;;
+    *:*/uuid.h) echo libuuid-devel ;;
     *:dpkg-deb) echo dpkg ;;
     *:flock | *:script) echo util-linux ;;
     *:modprobe) echo kmod ;;
