@@ -9,7 +9,7 @@ use super::entry::Entry;
 use super::loading;
 use super::paths::DEVICE_TIMEOUT;
 use crate::api::{Connection, refuse};
-use crate::engine::new_id;
+use crate::engine::{Disk, new_id};
 use crate::host::lio::Export;
 use crate::host::{BlockDevice, Process, Uevents, Usage, nodes};
 
@@ -75,26 +75,30 @@ pub fn insert(
     entry: &Entry,
     loader: Option<Process>,
 ) -> Result<()> {
+    let Some(loader) = loader else {
+        let _lock = entry.lock()?;
+        entry.disk.insert()?;
+        return announce(&entry.local_devices(&Export::all()));
+    };
+    let next = entry.disk.make_next_medium(new_id(), loader)?;
+    // The lock comes after the image, which may be a pipe that takes its time.
+    let loaded =
+        (connection.reply(Ok(()))).and_then(|()| loading::receive_image(connection, &next));
+    let changed = loaded
+        .map_err(Into::into)
+        .and_then(|()| change_medium(entry, &next));
+    let erased = daemon.storage.erase(&next);
+    changed.and(erased.map_err(Into::into))
+}
+
+fn change_medium(entry: &Entry, next: &Disk) -> Result<()> {
     let _lock = entry.lock()?;
     let (disk, devices) = (&entry.disk, entry.local_devices(&Export::all()));
-    let Some(loader) = loader else {
-        disk.insert()?;
-        return announce(&devices);
-    };
-    let next = disk.make_next_medium(new_id(), loader)?;
-    let mut change = || {
-        connection.reply(Ok(()))?;
-        loading::receive_image(connection, &next)?;
-        // Pages that were dirty at a forced eject fail now, and do not land on the new medium.
-        BlockDevice::drop_page_caches(devices.iter().flat_map(BlockDevice::stack))?;
-        anyhow::Ok(disk.insert_other(&next)?)
-    };
-    let changed = change();
-    let erased = daemon.storage.erase(&next);
-    changed?;
+    // Pages that were dirty at a forced eject fail now, and do not land on the new medium.
+    BlockDevice::drop_page_caches(devices.iter().flat_map(BlockDevice::stack))?;
+    disk.insert_other(next)?;
     if let Some(backstore) = entry.backstore() {
         backstore.write("attrib/dev_size", &disk.config().size.to_string())?;
     }
-    announce(&devices)?;
-    Ok(erased?)
+    announce(&devices)
 }

@@ -4,6 +4,8 @@
 # Prints the device's SCSI generic node, which does not lock the medium when it is opened.
 generic() { echo "/dev/$(ls "/sys/block/${1#/dev/}/device/scsi_generic")"; } # DEVICE
 
+store_is_within() { (($(store_kib) <= $1 + 2048)); } # KIBIBYTES
+
 make_iso() { # LABEL MEBIBYTES
   mkdir "$1"
   head -c "$2M" /dev/urandom >"$1/file"
@@ -12,7 +14,7 @@ make_iso() { # LABEL MEBIBYTES
 
 # marks: main one-cpu
 test_a_removable_disk_is_locked_ejected_and_changed() {
-  local disk sg
+  local disk sg used
   start_daemon
   modprobe sg
   disk=$(tcmu-mem create d --size 8M --removable)
@@ -57,8 +59,21 @@ test_a_removable_disk_is_locked_ejected_and_changed() {
   tcmu-mem insert d --from second
   cmp second /dev/disk/by-label/second
   assert_refused 'larger medium' tcmu-mem rollback d larger
+
+  # A kill while an image loads leaves nothing of it.
+  tcmu-mem eject d
+  used=$(store_kib)
+  mkfifo pipe
+  tcmu-mem insert d --from - <pipe &
+  exec 4>pipe
+  head -c 6M /dev/urandom >&4
   kill_daemon
+  exec 4>&-
+  assert_fails_in_background $!
   start_daemon
+  tcmu-mem insert d
+  cmp second "$disk"
+  wait_until 10 store_is_within "$used"
   assert_eq "$(tcmu-mem list --json | jq -c 'map([.name, .size])')" '[["d",4194304]]'
 }
 
@@ -97,6 +112,7 @@ test_an_iso_mounts_is_ejected_and_is_changed() {
   cmp ONE/file mnt/file
   assert_refused 'is mounted' tcmu-mem eject cd
   umount mnt
+  assert_refused "its disc's size" tcmu-mem resize cd 1G
   cmp ONE.iso "$drive"
   assert_sense 'Read-only' block_write "$drive" 0 ONE.iso
 

@@ -1,13 +1,12 @@
 # shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
 # The faults after which an initiator has to ask again.
 
-check_short_reads() { # DEVICE
+check_short_reads() { # DEVICE HITS
   local rule
   rule=$(tcmu-mem fault add d short --lba 2048-4095)
   dd if="$1" of=reply bs=64K skip=16 count=1 iflag=direct status=none
   cmp -n 64K -i 1M:0 data reply
-  # Linux asks for the rest each time: 128 blocks, 64, and so on down to one, which cannot be halved.
-  assert_eq "$(hits_of d "$rule")" 7
+  assert_eq "$(hits_of d "$rule")" "$2"
   blockdev --flushbufs "$1"
   cmp data "$1"
 }
@@ -20,12 +19,14 @@ test_a_short_read_has_a_residual() {
   tcmu-mem fault add d short --lba 5000 --count 1
   raw_read "$disk" 5000 8
   cmp reply <(tail -c +$((5000 * 512 + 1)) data | head -c 2048)
-  check_short_reads "$disk"
+  # Linux asks for the rest each time: 128 blocks, 64, and so on down to one, which cannot be halved.
+  check_short_reads "$disk" 7
   assert_refused 'only reads' tcmu-mem fault add d short --on write
 }
 
 # marks: new one-cpu
 test_a_short_read_through_ublk() {
   head -c 4M /dev/urandom >data
-  check_short_reads "$(tcmu-mem create d --from data --via ublk)"
+  # A newer kernel takes the reply as whole, which it is.
+  check_short_reads "$(tcmu-mem create d --from data --via ublk)" "$([[ $KERNEL == 6.12 ]] && echo 7 || echo 1)"
 }

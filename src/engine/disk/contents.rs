@@ -133,6 +133,12 @@ impl Disk {
                 config.name
             );
             require!(
+                size == config.size || !config.options.model.is_cdrom(),
+                Unsupported,
+                "{:?} is a CD-ROM, which has its disc's size; use 'tcmu-mem insert --from'",
+                config.name
+            );
+            require!(
                 size >= config.size,
                 Invalid,
                 "a disk can only grow, and {:?} has {} already",
