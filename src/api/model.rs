@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Result, error, refuse, require};
 use super::limits::{DEFAULT_BLOCK_SIZE, MAX_ZONES};
-use super::options::parse_identity;
 use super::values::{
-    choice_name, exact_size, human_size, parse_choice, parse_size, parse_switch, parse_yes_or_no,
+    choice_name, exact_size, human_size, parse_choice, parse_identity, parse_size, parse_switch,
+    parse_yes_or_no,
 };
 
 const CD_BLOCK_SIZE: u32 = 2048;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Result, require};
 use super::model::Model;
-use super::values::{check_size, human_size, parse_size};
+use super::values::{check_size, human_size, parse_identity, parse_size};
 
 /// The first page written takes four more for the tree above it.
 const LEAST_LIMIT: u64 = 64 << 10;
@@ -151,17 +151,6 @@ fn check_limit(limit: u64) -> Result<u64> {
         human_size(LEAST_LIMIT)
     );
     Ok(limit)
-}
-
-/// INQUIRY's fields hold printable ASCII and are padded with spaces.
-pub(super) fn parse_identity(text: &str, most: usize) -> Result<String> {
-    let printable = text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
-    require!(
-        printable && text.len() <= most,
-        Invalid,
-        "give at most {most} printable ASCII characters"
-    );
-    Ok(text.to_owned())
 }
 
 pub fn parse_serial(text: &str) -> Result<String> {

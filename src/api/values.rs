@@ -156,6 +156,17 @@ pub fn parse_name(text: &str) -> Result<String> {
     Ok(text.to_owned())
 }
 
+/// INQUIRY's fields hold printable ASCII and are padded with spaces.
+pub fn parse_identity(text: &str, most: usize) -> Result<String> {
+    let printable = text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    require!(
+        printable && text.len() <= most,
+        Invalid,
+        "give at most {most} printable ASCII characters"
+    );
+    Ok(text.to_owned())
+}
+
 /// Users' text may hold line ends and a terminal's escapes.
 pub fn one_line(text: &str) -> String {
     text.chars()
