@@ -68,6 +68,9 @@ package_of() { # MANAGER TOOL
     *:nbdcopy) echo libnbd ;;
     apt-get:script) echo bsdutils ;;
     dnf:script) echo util-linux-script ;;
+    apt-get:qemu-nbd) echo qemu-utils ;;
+    zypper:qemu-nbd) echo qemu-tools ;;
+    *:qemu-nbd) echo qemu-img ;;
     apt-get:xz) echo xz-utils ;;
     apt-get:cc) echo gcc libc6-dev ;;
     *:cc) echo gcc ;;
