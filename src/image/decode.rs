@@ -1,10 +1,9 @@
 //! Telling an image's format from its first bytes, and unpacking it.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 
-use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
-use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
-
+/// The longest window that `zstd --long` makes, as a power of two.
+const ZSTD_WINDOW_BITS: u32 = 31;
 /// Bytes that `recognise` wants.
 pub const HEAD_LEN: usize = 512;
 
@@ -53,73 +52,15 @@ pub fn recognise(head: &[u8]) -> Format {
 }
 
 /// Every reader goes on through joined archives, and checks the checksums that an archive has.
-pub fn unpack(packing: Packing, packed: impl Read + 'static) -> Box<dyn Read> {
-    let packed = BufReader::with_capacity(1 << 16, packed);
-    match packing {
+pub fn unpack(packing: Packing, packed: impl Read + 'static) -> io::Result<Box<dyn Read>> {
+    let packed = BufReader::with_capacity(1 << 18, packed);
+    Ok(match packing {
         Packing::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
         Packing::Xz => Box::new(lzma_rust2::XzReader::new(packed, true)),
-        Packing::Zstd => Box::new(ZstdFrames {
-            packed,
-            frame: FrameDecoder::new(),
-            within_frame: false,
-        }),
-    }
-}
-
-/// ruzstd's own reader stops after one frame and leaves the checksum to its caller.
-struct ZstdFrames<R> {
-    packed: R,
-    frame: FrameDecoder,
-    within_frame: bool,
-}
-
-impl<R: BufRead> ZstdFrames<R> {
-    fn start_frame(&mut self) -> io::Result<()> {
-        match self.frame.reset(&mut self.packed) {
-            Ok(()) => self.within_frame = true,
-            Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
-                length,
-                ..
-            })) => {
-                if io::copy(
-                    &mut self.packed.by_ref().take(length.into()),
-                    &mut io::sink(),
-                )? < length.into()
-                {
-                    return Err(io::ErrorKind::UnexpectedEof.into());
-                }
-            }
-            Err(error) => return Err(io::Error::other(error.to_string())),
+        Packing::Zstd => {
+            let mut decoder = zstd::Decoder::with_buffer(packed)?;
+            decoder.window_log_max(ZSTD_WINDOW_BITS)?;
+            Box::new(decoder)
         }
-        Ok(())
-    }
-}
-
-impl<R: BufRead> Read for ZstdFrames<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            if !self.within_frame {
-                if self.packed.fill_buf()?.is_empty() {
-                    return Ok(0);
-                }
-                self.start_frame()?;
-            } else if self.frame.can_collect() > 0 {
-                return self.frame.read(buffer);
-            } else if !self.frame.is_finished() {
-                let decoded = self.frame.decode_blocks(
-                    &mut self.packed,
-                    BlockDecodingStrategy::UptoBytes(buffer.len()),
-                );
-                decoded.map_err(|error| io::Error::other(error.to_string()))?;
-            } else if self
-                .frame
-                .get_checksum_from_data()
-                .is_some_and(|stated| Some(stated) != self.frame.get_calculated_checksum())
-            {
-                return Err(io::Error::other("its checksum is wrong"));
-            } else {
-                self.within_frame = false;
-            }
-        }
-    }
+    })
 }

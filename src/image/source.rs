@@ -86,7 +86,7 @@ impl Image {
         let whole = |file| progress.wrap_read(Cursor::new(head).chain(file));
         let bytes = match (format, len) {
             (Format::Packed(packing), _) => {
-                let (mut stream, mut head) = (unpack(packing, whole(file)), Vec::new());
+                let (mut stream, mut head) = (unpack(packing, whole(file))?, Vec::new());
                 fill(&mut stream, &mut head, HEAD_LEN).with_context(|| damaged(&name))?;
                 match recognise(&head) {
                     Format::Raw => {}
