@@ -109,7 +109,7 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
         };
     }
     // The memory is back by the time that the command returns.
-    drop(frozen);
+    frozen.release();
     Ok(connection.send_frame(Frame::End(size))?)
 }
 

@@ -1,31 +1,46 @@
-//! Taking pages from a pool, sharing them, and giving them back to the kernel.
+//! Taking pages from a pool, sharing them, and letting go of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::io::ErrorKind;
 use std::ops::Range;
-use std::sync::MutexGuard;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, MutexGuard};
 
-use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, fallocate};
 use scsi::StoreError;
 
+use super::garbage::{DeadNode, Garbage, drop_reference};
+use super::mapping::{HUGE_PAGES, ZEROS};
 use super::pool::Pool;
-use super::{HOLE, PAGE_SIZE, Page, step};
+use super::{HOLE, Page};
 
-/// Pages allocated ahead of need, so that first writes share their system calls.
+/// Small pages allocated ahead of need, so that first writes share their system calls.
 const MOST_SPARE: u64 = 64;
 /// A small pool has at most one spare page for this many in use.
 const IN_USE_PER_SPARE: u64 = 256;
-/// Freed pages kept for the next copy on write, which overwrites them whole.
+/// A pool with this many pages in use takes its memory a huge page at a time.
+const LARGE_POOL: u64 = 2 * HUGE_PAGES as u64;
+/// The kernel searches hard before it refuses a huge page, so the next so many are not asked for.
+const PAUSE_AFTER_REFUSAL: u32 = 32;
+/// Freed pages that may wait to be used again for as long as they like.
 const MOST_RECYCLED: usize = 64;
+/// Dead nodes that one change walks itself: those of a path and a few more. The rest are garbage.
+const NODES_PER_CHANGE: u32 = 8;
 
 #[derive(Default)]
 pub struct FreePages {
     /// Start and end of each hole in the file. A page taken from here starts as zeros.
     holes: BTreeMap<Page, Page>,
     spare: Range<Page>,
-    recycled: Vec<Page>,
+    /// Freed pages that still have their memory and their old bytes.
+    recycled: VecDeque<Page>,
+    dead: Vec<DeadNode>,
+    /// With those beneath dead nodes.
     in_use: u64,
+    /// The collector is to take the spare pages too.
+    trimming: bool,
+    /// The collector knows of this pool.
+    scheduled: bool,
+    huge_pages_to_skip: u32,
 }
 
 impl FreePages {
@@ -34,21 +49,23 @@ impl FreePages {
     }
 }
 
-/// Held for one change to a tree. Pages that it frees go back when it is dropped.
+/// Held for one change to a tree. The budget learns of it when it is dropped.
 pub struct Allocator<'a> {
-    pub pool: &'a Pool,
+    pub pool: &'a Arc<Pool>,
     free: MutexGuard<'a, FreePages>,
     in_use_before: u64,
     expected: u64,
+    nodes_to_walk: u32,
 }
 
 impl<'a> Allocator<'a> {
-    pub fn new(pool: &'a Pool, free: MutexGuard<'a, FreePages>) -> Self {
+    pub fn new(pool: &'a Arc<Pool>, free: MutexGuard<'a, FreePages>) -> Self {
         Allocator {
             pool,
             in_use_before: free.in_use,
             free,
             expected: 0,
+            nodes_to_walk: NODES_PER_CHANGE,
         }
     }
 
@@ -58,31 +75,41 @@ impl<'a> Allocator<'a> {
     }
 
     /// A page of zeros with one reference.
+    #[inline]
     pub fn zeroed(&mut self) -> Result<Page, StoreError> {
-        if self.free.spare.is_empty() {
-            self.refill()?;
-        }
-        let page = self.free.spare.next().ok_or(StoreError::NoSpace)?;
+        let page = match self.free.recycled.pop_front() {
+            Some(page) => {
+                self.pool.map.write(page, 0, &ZEROS);
+                page
+            }
+            None => self.take_spare()?,
+        };
         Ok(self.hand_out(page))
     }
 
     /// A copy of a page with one reference. The copy of a node shares the node's children.
     pub fn copy_of(&mut self, original: Page, level: u32) -> Result<Page, StoreError> {
-        let copy = match self.free.recycled.pop() {
-            Some(page) => self.hand_out(page),
-            None => self.zeroed()?,
+        let copy = match self.free.recycled.pop_front() {
+            Some(page) => page,
+            None => self.take_spare()?,
         };
-        self.pool.map.copy_page(original, copy);
+        let map = &self.pool.map;
+        map.copy_page(original, copy);
         if level > 0 {
-            self.pool
-                .map
-                .node(copy)
-                .iter()
-                .for_each(|child| self.retain(child.load(Relaxed)));
+            map.for_each_child(copy, |child| self.retain(child));
         }
-        Ok(copy)
+        Ok(self.hand_out(copy))
     }
 
+    #[inline]
+    fn take_spare(&mut self) -> Result<Page, StoreError> {
+        if self.free.spare.is_empty() {
+            self.refill()?;
+        }
+        self.free.spare.next().ok_or(StoreError::NoSpace)
+    }
+
+    #[inline]
     fn hand_out(&mut self, page: Page) -> Page {
         self.pool.map.references(page).store(1, Release);
         self.free.in_use += 1;
@@ -90,6 +117,7 @@ impl<'a> Allocator<'a> {
         page
     }
 
+    #[inline]
     pub fn retain(&mut self, page: Page) {
         if page != HOLE {
             self.pool.map.references(page).fetch_add(1, Relaxed);
@@ -97,53 +125,83 @@ impl<'a> Allocator<'a> {
     }
 
     /// Drops a reference that the files no longer hold.
+    #[inline]
     pub fn release(&mut self, page: Page, level: u32) {
-        if page == HOLE || self.pool.map.references(page).fetch_sub(1, AcqRel) > 1 {
-            return;
+        if drop_reference(&self.pool.map, page) {
+            self.free_page(page, level);
         }
-        if level > 0 {
-            for child in self.pool.map.node(page) {
-                self.release(child.load(Acquire), level - 1);
-            }
-        }
-        self.free.in_use -= 1;
-        self.free.recycled.push(page);
     }
 
-    /// `fallocate` reports a full tmpfs as an error, where a page fault would be a SIGBUS.
+    fn free_page(&mut self, page: Page, level: u32) {
+        let FreePages {
+            recycled,
+            dead,
+            in_use,
+            ..
+        } = &mut *self.free;
+        let (garbage, waiting) = (dead.len(), recycled.len());
+        match level {
+            0 => recycled.push_back(page),
+            _ => dead.push(DeadNode { page, level }),
+        }
+        while dead.len() > garbage
+            && self.nodes_to_walk > 0
+            && let Some(node) = dead.pop()
+        {
+            self.nodes_to_walk -= 1;
+            node.free(&self.pool.map, dead, |page| recycled.push_back(page));
+        }
+        *in_use -= (recycled.len() - waiting) as u64;
+    }
+
+    /// Makes the start of the first hole the spare pages.
+    #[cold]
     fn refill(&mut self) -> Result<(), StoreError> {
+        let pool = self.pool;
         let (start, end) = match self.free.holes.pop_first() {
             Some(hole) => hole,
-            None => self
-                .pool
+            None => pool
                 .map
-                .grow(&self.pool.file)
+                .grow(&pool.file)
                 .map(|pages| (pages.start, pages.end))
                 .map_err(|_| StoreError::NoSpace)?,
         };
+        // No run crosses into the next huge page, which could then not be had whole.
+        let room = (end - start).min(HUGE_PAGES - start % HUGE_PAGES);
+        let is_huge = room == HUGE_PAGES && self.free.in_use + self.expected >= LARGE_POOL;
         let ahead = (self.free.in_use / IN_USE_PER_SPARE).min(MOST_SPARE);
-        let run = |pages: u64| start..start + pages.clamp(1, (end - start).into()) as Page;
-        let granted = [run(self.expected.max(ahead)), run(1)]
-            .into_iter()
-            .find(|pages| self.fallocate(FallocateFlags::empty(), pages).is_ok());
+        let len = if is_huge {
+            room
+        } else {
+            self.expected.max(ahead).clamp(1, room.into()) as Page
+        };
+        let wanted = start..start + len;
+        if is_huge {
+            self.ask_for_huge_page(&wanted);
+        }
+        let granted = if pool.allocate(&wanted) {
+            Some(wanted)
+        } else {
+            // Asking for the huge page may have left a small one.
+            pool.punch(&wanted);
+            Some(start..start + 1).filter(|page| pool.allocate(page))
+        };
         self.add_hole(granted.as_ref().map_or(start, |pages| pages.end)..end);
         self.free.spare = granted.ok_or(StoreError::NoSpace)?;
-        self.pool.map.populate(self.free.spare.clone());
+        pool.map.populate(self.free.spare.clone());
         Ok(())
     }
 
-    fn fallocate(&self, mode: FallocateFlags, pages: &Range<Page>) -> nix::Result<()> {
-        let bytes = |pages: Page| i64::from(pages) * PAGE_SIZE as i64;
-        loop {
-            match fallocate(
-                &self.pool.file,
-                mode,
-                bytes(pages.start),
-                bytes(pages.end - pages.start),
-            ) {
-                Err(Errno::EINTR) => {}
-                result => return result.inspect(|()| step()),
-            }
+    /// Small pages do as well, so no error matters. Linux 6.1 even reports one when it has done as asked.
+    fn ask_for_huge_page(&mut self, pages: &Range<Page>) {
+        if self.free.huge_pages_to_skip > 0 {
+            self.free.huge_pages_to_skip -= 1;
+        } else if self
+            .pool
+            .ask_for_huge_page(pages)
+            .is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
+        {
+            self.free.huge_pages_to_skip = PAUSE_AFTER_REFUSAL;
         }
     }
 
@@ -164,36 +222,36 @@ impl<'a> Allocator<'a> {
         self.free.holes.insert(start, end);
     }
 
-    /// Gives unreferenced pages back to the kernel.
+    /// Gives back unreferenced pages that were found when the pool was opened.
     pub fn punch(&mut self, pages: Range<Page>) {
-        if pages.is_empty() {
-            return;
-        }
-        match self.fallocate(
-            FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE,
-            &pages,
-        ) {
-            Ok(()) => self.add_hole(pages),
-            // They still hold old bytes, so they are never used again.
-            Err(error) => log::warn!("cannot free {} pages of the store: {error}", pages.len()),
+        if !pages.is_empty() && self.pool.punch(&pages) {
+            self.add_hole(pages);
         }
     }
 
-    fn punch_recycled(&mut self) {
-        let mut pages = std::mem::take(&mut self.free.recycled);
-        pages.sort_unstable();
-        for run in pages.chunk_by(|page, next| page + 1 == *next) {
-            self.punch(run[0]..run[0] + run.len() as Page);
-        }
-    }
-
-    /// Gives back every page that is kept only for speed, if this change has freed any.
+    /// Has every page that is kept only for speed given back, if this change has freed any.
     pub fn trim(&mut self) {
-        if self.free.in_use < self.in_use_before {
-            self.punch_recycled();
-            let spare = std::mem::take(&mut self.free.spare);
-            self.punch(spare);
+        self.free.trimming |= self.free.in_use < self.in_use_before;
+    }
+
+    /// Nothing uses these pages again until `take_back`.
+    pub fn take_garbage(&mut self) -> Garbage {
+        let free = &mut *self.free;
+        let mut pages = Vec::from(std::mem::take(&mut free.recycled));
+        if std::mem::take(&mut free.trimming) {
+            pages.extend(std::mem::take(&mut free.spare));
         }
+        free.scheduled = false;
+        Garbage {
+            nodes: std::mem::take(&mut free.dead),
+            pages,
+        }
+    }
+
+    /// Takes back garbage that is now holes, of which `counted` pages were still in use.
+    pub fn take_back(mut self, holes: Vec<Range<Page>>, counted: u64) {
+        holes.into_iter().for_each(|hole| self.add_hole(hole));
+        self.free.in_use -= counted;
     }
 
     /// Counts pages that were found in use when the pool was opened.
@@ -204,8 +262,11 @@ impl<'a> Allocator<'a> {
 
 impl Drop for Allocator<'_> {
     fn drop(&mut self) {
-        if self.free.recycled.len() > MOST_RECYCLED {
-            self.punch_recycled();
+        let free = &mut *self.free;
+        let has_garbage =
+            free.trimming || !free.dead.is_empty() || free.recycled.len() > MOST_RECYCLED;
+        if has_garbage && !std::mem::replace(&mut free.scheduled, true) {
+            self.pool.budget.collector.schedule(self.pool);
         }
         match self.free.in_use.checked_sub(self.in_use_before) {
             Some(taken) => self.pool.budget.charge(taken),

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use scsi::StoreError;
 
 use super::PAGE_SIZE;
+use super::garbage::Collector;
 
 /// How far past the limit a step may go that gives memory back in the end: a discard in a shared tree,
 /// or the copies that make an overwrite atomic.
@@ -15,6 +16,7 @@ const OVERDRAFT_PAGES: u64 = (16 << 20) / PAGE_SIZE;
 pub struct Budget {
     limit: u64,
     used: AtomicU64,
+    pub(super) collector: Collector,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -37,6 +39,7 @@ impl Budget {
         Budget {
             limit: bytes / PAGE_SIZE,
             used: AtomicU64::new(0),
+            collector: Collector::default(),
         }
     }
 
@@ -49,8 +52,11 @@ impl Budget {
     }
 
     /// Returns once every page that changes have let go of so far is back with the kernel.
-    pub fn collect_garbage(&self) {}
+    pub fn collect_garbage(&self) {
+        self.collector.collect();
+    }
 
+    /// It may collect garbage to make room, so the caller holds no allocator.
     pub(super) fn hold(&self, pages: u64, terms: Terms) -> Result<Hold<'_>, StoreError> {
         let limit = self.limit
             + if terms == Terms::Overdraft {
@@ -59,14 +65,21 @@ impl Budget {
                 0
             };
         let spend = |used| (pages == 0 || used + pages <= limit).then_some(used + pages);
-        self.used
-            .fetch_update(Relaxed, Relaxed, spend)
+        let try_to_spend = || self.used.fetch_update(Relaxed, Relaxed, spend);
+        try_to_spend()
+            .or_else(|_| {
+                self.collect_garbage();
+                try_to_spend()
+            })
             .map(|_| Hold(self, pages))
             .map_err(|_| StoreError::NoSpace)
     }
 
-    /// Pages in use beyond the limit.
+    /// Pages in use beyond the limit. As in `hold`, garbage does not count.
     pub(super) fn overdrawn(&self) -> u64 {
+        if self.used.load(Relaxed) > self.limit {
+            self.collect_garbage();
+        }
         self.used.load(Relaxed).saturating_sub(self.limit)
     }
 

@@ -1,5 +1,7 @@
 //! The volatile write cache: a second root that holds the disk as it was last flushed.
 
+use std::ops::Range;
+
 use scsi::StoreError;
 
 use super::PAGE_SIZE;
@@ -7,18 +9,56 @@ use super::budget::Terms;
 use super::tree::{ROOT_LEVEL, touched};
 use super::volume::{Root, Volume, split_at_pages};
 
+/// Past this many ranges, a flush shares the whole tree.
+const MOST_DIRTY_RANGES: usize = 4096;
+
+/// Where the live tree may differ from the flushed one.
+pub(super) enum Dirty {
+    Anywhere,
+    /// Ranges of data pages.
+    Within(Vec<Range<u64>>),
+}
+
+impl Dirty {
+    pub const NOWHERE: Dirty = Dirty::Within(Vec::new());
+
+    /// A flush leaves every page shared, so none changes without being noted here first.
+    #[inline]
+    pub fn note(&mut self, pages: &Range<u64>) {
+        let Dirty::Within(ranges) = self else {
+            return;
+        };
+        let is_full = ranges.len() == MOST_DIRTY_RANGES;
+        match ranges.last_mut() {
+            _ if pages.is_empty() => {}
+            Some(last) if last.end == pages.start => last.end = pages.end,
+            _ if is_full => *self = Dirty::Anywhere,
+            _ => ranges.push(pages.clone()),
+        }
+    }
+}
+
 impl Volume {
     /// Whether `flush` would change nothing.
     pub fn is_flushed(&self) -> bool {
-        self.tree(Root::Flushed).root == self.tree(Root::Live).root
+        matches!(&self.dirty, Dirty::Within(ranges) if ranges.is_empty())
+            || self.tree(Root::Flushed).root == self.tree(Root::Live).root
     }
 
+    /// Updates the flushed tree's own nodes in place. If it shared the live tree's, the next write would
+    /// have to copy a node of each level again. A kill may leave it partly done, as it may any flush.
     pub fn flush(&mut self) {
-        self.editor().share(
-            self.slot(Root::Flushed),
-            self.tree(Root::Live).root,
-            ROOT_LEVEL,
-        );
+        let dirty = std::mem::replace(&mut self.dirty, Dirty::Anywhere);
+        let (flushed, live) = (self.slot(Root::Flushed), self.tree(Root::Live).root);
+        let mut editor = self.editor();
+        match dirty {
+            Dirty::Anywhere => editor.share(flushed, live, ROOT_LEVEL),
+            Dirty::Within(ranges) => ranges
+                .into_iter()
+                .for_each(|pages| editor.graft_at_least(flushed, ROOT_LEVEL, pages, live)),
+        }
+        drop(editor);
+        self.dirty = Dirty::NOWHERE;
     }
 
     /// Flushes one range and leaves the rest in the cache.
@@ -84,6 +124,7 @@ impl Volume {
         );
         editor.allocator.trim();
         drop(editor);
+        self.dirty = Dirty::NOWHERE;
         self.pages = self.tree(Root::Live).pages();
     }
 }

@@ -26,6 +26,7 @@ impl<'a> Editor<'a> {
     }
 
     /// Hands the caller's reference to `page` over to a slot.
+    #[inline]
     pub fn replace(&mut self, slot: &AtomicU32, page: Page, level: u32) {
         let old = slot.swap(page, AcqRel);
         step();
@@ -38,6 +39,7 @@ impl<'a> Editor<'a> {
         self.replace(slot, page, level);
     }
 
+    #[inline(always)]
     fn own_page(&mut self, slot: &AtomicU32, level: u32) -> Result<Page, StoreError> {
         let old = slot.load(Acquire);
         if is_own(&self.allocator.pool.map, old) {
@@ -61,10 +63,12 @@ impl<'a> Editor<'a> {
         pages: Range<u64>,
     ) -> Result<(), StoreError> {
         let page = self.own_page(slot, level)?;
-        if level == 0 {
-            return Ok(());
-        }
         let node = self.allocator.pool.map.node(page);
+        if level == 1 {
+            return node[pages.start as usize..pages.end as usize]
+                .iter()
+                .try_for_each(|entry| self.own_page(entry, 0).map(drop));
+        }
         children(level, pages).try_for_each(|(index, part)| self.own(&node[index], level - 1, part))
     }
 
@@ -116,6 +120,31 @@ impl<'a> Editor<'a> {
         })?;
         self.prune(slot, level);
         Ok(())
+    }
+
+    /// As `graft`, but it may take more of `source` than the range, and so needs no page.
+    pub fn graft_at_least(
+        &mut self,
+        slot: &AtomicU32,
+        level: u32,
+        pages: Range<u64>,
+        source: Page,
+    ) {
+        let (map, page) = (&self.allocator.pool.map, slot.load(Acquire));
+        if page == source {
+            return;
+        }
+        if pages == (0..span(level)) || source == HOLE || !is_own(map, page) {
+            return self.share(slot, source, level);
+        }
+        for (index, part) in children(level, pages) {
+            self.graft_at_least(
+                &map.node(page)[index],
+                level - 1,
+                part,
+                child(map, source, index),
+            );
+        }
     }
 
     fn prune(&mut self, slot: &AtomicU32, level: u32) {

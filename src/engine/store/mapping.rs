@@ -18,6 +18,11 @@ use super::copy::copy;
 use super::{HOLE, PAGE_SIZE, Page, lock};
 
 const PAGE: usize = PAGE_SIZE as usize;
+/// The pages in a huge page.
+pub const HUGE_PAGES: u32 = 512;
+const HUGE_BYTES: usize = HUGE_PAGES as usize * PAGE;
+/// From Linux 6.1. Not every C library names it.
+const MADV_COLLAPSE: i32 = 25;
 pub const CHUNK_PAGES: u32 = 1 << 18;
 const CHUNK_BYTES: usize = CHUNK_PAGES as usize * PAGE;
 pub const CHUNKS: usize = (Page::MAX / CHUNK_PAGES) as usize + 1;
@@ -82,6 +87,51 @@ pub fn can_populate() -> bool {
     zeroed(PAGE).is_ok_and(|page| page.advise(Advice::PopulateWrite).is_ok())
 }
 
+/// # Safety
+/// `len` bytes from `bytes` on may be read, or for `FromFile` written.
+#[inline]
+unsafe fn exchange_bytes(
+    direction: Direction,
+    (file, position): (&File, u64),
+    bytes: *mut u8,
+    len: usize,
+) -> bool {
+    // The C library's wrappers would add a cancellation point, which costs a tenth of the call.
+    let call = if direction == Direction::ToFile {
+        libc::SYS_pwrite64
+    } else {
+        libc::SYS_pread64
+    };
+    // SAFETY: the caller vouches for it.
+    unsafe { libc::syscall(call, file.as_raw_fd(), bytes, len, position) == len as i64 }
+}
+
+/// Maps a chunk at a multiple of the huge page's size, within a longer mapping that owns the addresses.
+fn map_aligned(file: &File, position: u64) -> io::Result<(MmapRaw, *mut u8)> {
+    let room = MmapOptions::new()
+        .len(CHUNK_BYTES + HUGE_BYTES - PAGE)
+        .map_raw(file)?;
+    let _ = room.advise(Advice::DontDump);
+    let start = room
+        .as_mut_ptr()
+        .map_addr(|at| at.next_multiple_of(HUGE_BYTES));
+    // SAFETY: it replaces only a part of `room`, which nothing has used yet and which unmaps it in the end.
+    let mapped = unsafe {
+        libc::mmap64(
+            start.cast(),
+            CHUNK_BYTES,
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_SHARED | libc::MAP_FIXED,
+            file.as_raw_fd(),
+            position as i64,
+        )
+    };
+    if mapped == libc::MAP_FAILED {
+        return Err(io::Error::last_os_error());
+    }
+    Ok((room, start))
+}
+
 impl Mapping {
     pub fn new() -> io::Result<Mapping> {
         Ok(Mapping {
@@ -110,31 +160,44 @@ impl Mapping {
             return Err(io::ErrorKind::StorageFull.into());
         }
         let first = mapped.len() as Page * CHUNK_PAGES;
-        let pages = MmapOptions::new()
-            .offset(u64::from(first) * PAGE_SIZE)
-            .len(CHUNK_BYTES)
-            .map_raw(file)?;
+        let (room, pages) = map_aligned(file, u64::from(first) * PAGE_SIZE)?;
         let counts = zeroed(CHUNK_PAGES as usize * size_of::<AtomicU32>())?;
-        let _ = pages.advise(Advice::DontDump);
         self.chunk(first)
             .counts
             .store(counts.as_mut_ptr().cast(), Release);
-        self.chunk(first).pages.store(pages.as_mut_ptr(), Release);
-        mapped.push((pages, counts));
+        self.chunk(first).pages.store(pages, Release);
+        mapped.push((room, counts));
+        // Whatever the tmpfs allows, khugepaged must not fill the holes that discards leave.
+        for advice in [libc::MADV_DONTDUMP, libc::MADV_NOHUGEPAGE] {
+            let _ = self.advise(first..first + CHUNK_PAGES, advice);
+        }
         Ok(first + 1..first + CHUNK_PAGES)
+    }
+
+    /// Only for advice that leaves the bytes as they are.
+    fn advise(&self, pages: Range<Page>, advice: i32) -> io::Result<()> {
+        let len = pages.len() * PAGE;
+        // SAFETY: `bytes` checked the range, and no caller's advice changes what it reads as.
+        match unsafe { libc::madvise(self.bytes(pages.start, 0, len).cast(), len, advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// Makes an aligned run of pages one huge page. It needs no right and no mount option.
+    pub fn collapse(&self, pages: Range<Page>) -> io::Result<()> {
+        self.advise(pages.clone(), libc::MADV_HUGEPAGE)?;
+        let collapsed = self.advise(pages.clone(), MADV_COLLAPSE);
+        self.advise(pages, libc::MADV_NOHUGEPAGE).and(collapsed)
     }
 
     /// Faults allocated pages in with one call, not one fault each. Until then tmpfs reports them as holes,
     /// which the next start would take for damage.
     pub fn populate(&self, pages: Range<Page>) {
-        let mapped = lock(&self.mapped);
-        let (chunk, _) = &mapped[(pages.start / CHUNK_PAGES) as usize];
-        let populated = chunk.advise_range(
-            Advice::PopulateWrite,
-            (pages.start % CHUNK_PAGES) as usize * PAGE,
-            pages.len() * PAGE,
-        );
-        if populated.is_err() {
+        if self
+            .advise(pages.clone(), libc::MADV_POPULATE_WRITE)
+            .is_err()
+        {
             pages.for_each(|page| self.node(page)[0].store(HOLE, Release));
         }
     }
@@ -155,6 +218,23 @@ impl Mapping {
     pub fn node(&self, page: Page) -> &Node {
         // SAFETY: a whole, aligned, mapped page that lives as long as `self`; any bits are valid atomics.
         unsafe { &*self.bytes(page, 0, PAGE).cast() }
+    }
+
+    /// A copy of a node that is not changing. Unlike atomics, it can be searched many entries at a time.
+    #[inline]
+    pub fn entries(&self, node: Page) -> [Page; PAGE / 4] {
+        // SAFETY: as in `node`, and any bits are valid page numbers.
+        unsafe { self.bytes(node, 0, PAGE).cast::<[Page; PAGE / 4]>().read() }
+    }
+
+    /// Calls `visit` with the entries of such a node, but for most of the holes.
+    #[inline]
+    pub fn for_each_child(&self, node: Page, mut visit: impl FnMut(Page)) {
+        for group in self.entries(node).chunks_exact(32) {
+            if group.iter().fold(HOLE, |any, page| any | page) != HOLE {
+                group.iter().copied().for_each(&mut visit);
+            }
+        }
     }
 
     /// Sets the first two entries of a node with one store. Nothing else may be using them meanwhile.
@@ -209,20 +289,14 @@ impl Mapping {
     pub fn exchange_run(
         &self,
         direction: Direction,
-        (file, position): (&File, u64),
+        place: (&File, u64),
         page: Page,
         offset: usize,
         len: usize,
     ) -> bool {
         let bytes = self.bytes(page, offset, len);
-        // The C library's wrappers would add a cancellation point, which costs a tenth of the call.
-        let call = if direction == Direction::ToFile {
-            libc::SYS_pwrite64
-        } else {
-            libc::SYS_pread64
-        };
         // SAFETY: `bytes` has checked that the pool has `len` bytes there.
-        unsafe { libc::syscall(call, file.as_raw_fd(), bytes, len, position) == len as i64 }
+        unsafe { exchange_bytes(direction, place, bytes, len) }
     }
 
     /// One system call between a window and the runs of pages that `list` names, each by its first page,
@@ -249,6 +323,13 @@ impl Mapping {
             HOLE => {}
             _ => pieces.push(piece(self.bytes(page, offset, len), len)),
         });
+        if let [only] = pieces[..]
+            && only.iov_len == window.len
+        {
+            let place = (window.file, window.position);
+            // SAFETY: as for the list below.
+            return unsafe { exchange_bytes(direction, place, only.iov_base.cast(), only.iov_len) };
+        }
         if pieces.iter().map(|piece| piece.iov_len).sum::<usize>() != window.len {
             return false;
         }
@@ -268,7 +349,7 @@ impl Mapping {
     }
 
     pub fn copy_page(&self, from: Page, to: Page) {
-        // SAFETY: `bytes` checked both, `copy` allows any overlap, and nothing can reach `to` yet.
-        unsafe { std::ptr::copy(self.bytes(from, 0, PAGE), self.bytes(to, 0, PAGE), PAGE) }
+        // SAFETY: `bytes` checked both, and nothing can reach `to` yet, so it is not `from`.
+        unsafe { copy::<false>(self.bytes(from, 0, PAGE), self.bytes(to, 0, PAGE), PAGE) }
     }
 }

@@ -10,6 +10,7 @@ mod census;
 mod copy;
 mod cursor;
 mod edit;
+mod garbage;
 mod manifest;
 mod mapping;
 mod pool;

@@ -2,17 +2,22 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
 use byteorder::{ByteOrder, LittleEndian};
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::unistd::{Whence, lseek64};
 
 use super::allocator::{Allocator, FreePages};
 use super::mapping::Mapping;
-use super::{Budget, FORMAT, PAGE_SIZE, lock};
+use super::{Budget, FORMAT, PAGE_SIZE, Page, lock, step};
 
 pub const FILE_NAME: &str = "pool";
 const MAGIC: &[u8; 8] = b"tcmu-mem";
+const PUNCH_ATTEMPTS: usize = 4;
 
 pub struct Pool {
     pub map: Mapping,
@@ -49,9 +54,55 @@ impl Pool {
     }
 
     /// The right to allocate, share and free pages.
-    pub fn allocator(&self) -> Allocator<'_> {
+    pub fn allocator(self: &Arc<Self>) -> Allocator<'_> {
         Allocator::new(self, lock(&self.free))
     }
+
+    fn fallocate(&self, mode: FallocateFlags, pages: &Range<Page>) -> nix::Result<()> {
+        let len = position(pages.end - pages.start);
+        loop {
+            match fallocate(&self.file, mode, position(pages.start), len) {
+                Err(Errno::EINTR) => {}
+                result => return result.inspect(|()| step()),
+            }
+        }
+    }
+
+    /// Gives holes memory. `fallocate` reports a full tmpfs as an error, where a page fault would be a SIGBUS.
+    pub fn allocate(&self, pages: &Range<Page>) -> bool {
+        self.fallocate(FallocateFlags::empty(), pages).is_ok()
+    }
+
+    /// Asks for one huge page in place of an aligned run of holes. Only `allocate` tells whether they have
+    /// memory afterwards.
+    pub fn ask_for_huge_page(&self, pages: &Range<Page>) -> io::Result<()> {
+        // The kernel collapses only what lies within the file and has a page already.
+        self.file
+            .write_all_at(&[0], position(pages.end) as u64 - 1)?;
+        self.map.collapse(pages.clone())
+    }
+
+    /// Gives unreferenced pages back to the kernel. False if that fails, and they may hold their old bytes.
+    pub fn punch(&self, pages: &Range<Page>) -> bool {
+        let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        // A huge page cannot be split while another thread faults on it, and the kernel then only zeroes its part.
+        for _ in 0..PUNCH_ATTEMPTS {
+            if let Err(error) = self.fallocate(mode, pages) {
+                log::warn!("cannot free {} pages of the store: {error}", pages.len());
+                return false;
+            }
+            let data = lseek64(&self.file, position(pages.start), Whence::SeekData);
+            if !data.is_ok_and(|data| data < position(pages.end)) {
+                break;
+            }
+            std::thread::yield_now();
+        }
+        true
+    }
+}
+
+fn position(page: Page) -> i64 {
+    i64::from(page) * PAGE_SIZE as i64
 }
 
 pub fn damaged(how: &str) -> io::Error {

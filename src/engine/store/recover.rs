@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::census::Census;
+use super::garbage::CollectorThread;
 use super::manifest::{self, Description, Manifest};
 use super::mapping::{CHUNK_PAGES, can_populate};
 use super::pool::{self, Pool, damaged};
@@ -20,6 +21,7 @@ use super::{Budget, HOLE, PAGE_SIZE, Page};
 pub struct Store {
     folder: PathBuf,
     pub budget: Arc<Budget>,
+    _collector: CollectorThread,
 }
 
 /// A disk that was on file.
@@ -39,9 +41,11 @@ pub enum Found<Disk> {
 
 impl Store {
     pub fn new(folder: &Path, limit: u64) -> Store {
+        let budget = Arc::new(Budget::new(limit));
         Store {
             folder: folder.to_owned(),
-            budget: Arc::new(Budget::new(limit)),
+            _collector: CollectorThread::start(budget.clone()),
+            budget,
         }
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use scsi::{Extent, StoreError};
 use serde::{Deserialize, Serialize};
 
+use super::cache::Dirty;
 use super::manifest::Description;
 use super::pool::Pool;
 use super::tree::{ROOT_LEVEL, Tree};
@@ -56,6 +57,13 @@ impl Frozen {
 
     pub fn used_bytes(&self) -> u64 {
         self.pages * PAGE_SIZE
+    }
+
+    /// As dropping it, but the pages that only it has kept are free on return.
+    pub fn release(self) {
+        let budget = self.pool.budget.clone();
+        drop(self);
+        budget.collect_garbage();
     }
 }
 
@@ -141,6 +149,7 @@ impl Volume {
 
     /// Makes the disk read as `instant`, which is of the same pool.
     pub fn roll_to(&mut self, instant: &Frozen) {
+        self.dirty = Dirty::Anywhere;
         let mut editor = self.editor();
         editor.share(self.slot(Root::Live), self.root_of(instant), ROOT_LEVEL);
         editor.allocator.trim();
@@ -158,7 +167,7 @@ impl Volume {
         allocator.retain(root);
         self.pool.map.store_pair(self.anchor, root);
         step();
-        self.pages = instant.pages;
+        (self.pages, self.dirty) = (instant.pages, Dirty::NOWHERE);
         for old in replaced {
             allocator.release(old, ROOT_LEVEL);
         }

@@ -256,7 +256,16 @@ impl<'a> Tree<'a> {
             let own = own_above && is_own(map, page);
             cost.added += u64::from(page == HOLE);
             cost.copied += u64::from(page != HOLE && !own);
-            if level > 0 {
+            if level == 1 && page == HOLE {
+                cost.added += pages.end - pages.start;
+            } else if level == 1 {
+                for entry in &map.node(page)[pages.start as usize..pages.end as usize] {
+                    match entry.load(Acquire) {
+                        HOLE => cost.added += 1,
+                        page => cost.copied += u64::from(!(own && is_own(map, page))),
+                    }
+                }
+            } else {
                 children(level, pages).for_each(|(index, part)| {
                     add(map, child(map, page, index), level - 1, part, own, cost)
                 });
@@ -336,12 +345,17 @@ pub fn count(map: &Mapping, page: Page, level: u32, passes: &impl Fn(Page) -> bo
     match level {
         _ if !passes(page) => 0,
         0 => 1,
-        _ => {
+        1 => {
             1 + map
-                .node(page)
+                .entries(page)
                 .iter()
-                .map(|entry| count(map, entry.load(Acquire), level - 1, passes))
-                .sum::<u64>()
+                .map(|&page| u32::from(passes(page)))
+                .sum::<u32>() as u64
+        }
+        _ => {
+            let mut pages = 1;
+            map.for_each_child(page, |child| pages += count(map, child, level - 1, passes));
+            pages
         }
     }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use scsi::{Extent, StoreError};
 
 use super::budget::{Budget, Terms};
+use super::cache::Dirty;
 use super::cursor::Cursor;
 use super::edit::Editor;
 use super::mapping::{Direction, Window, ZEROS};
@@ -40,6 +41,7 @@ pub struct Volume {
     /// The root that reads and writes go through, and its count of pages.
     pub(super) current: Root,
     pub(super) pages: u64,
+    pub(super) dirty: Dirty,
     pages_before_transaction: u64,
     limit: u64,
 }
@@ -73,6 +75,7 @@ impl Volume {
             snapshots,
             current: Root::Live,
             pages,
+            dirty: Dirty::Anywhere,
             pages_before_transaction: 0,
             limit: u64::MAX,
         }
@@ -185,8 +188,19 @@ impl Volume {
         } else {
             Terms::Strict
         };
+        let pages = touched(offset, len);
+        self.dirty.note(&pages);
+        self.own_within_limit(pages.clone(), terms).or_else(|_| {
+            // Garbage may be what fills the tmpfs.
+            self.pool.budget.collect_garbage();
+            self.own_within_limit(pages, terms)
+        })
+    }
+
+    #[inline]
+    fn own_within_limit(&mut self, pages: Range<u64>, terms: Terms) -> Result<(), StoreError> {
         let room = self.limit.saturating_sub(self.pages);
-        let (result, growth) = self.own(self.current, touched(offset, len), terms, room);
+        let (result, growth) = self.own(self.current, pages, terms, room);
         self.pages = self.pages.saturating_add_signed(growth);
         result
     }
@@ -202,10 +216,10 @@ impl Volume {
         if pages.is_empty() {
             return (Ok(()), 0);
         }
-        let mut editor = self.editor();
         let cost = self.tree(root).cost_to_own(pages.clone());
         match self.pool.budget.hold(cost.added + cost.copied, terms) {
             Ok(_hold) if cost.added <= room => {
+                let mut editor = self.editor();
                 editor.allocator.expect(cost.added + cost.copied);
                 let result = editor.own(self.slot(root), ROOT_LEVEL, pages);
                 let growth = editor.growth;
@@ -234,6 +248,7 @@ impl Volume {
 
     /// Makes a range read as zeros, and frees the pages that hold nothing else.
     pub fn discard(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
+        self.dirty.note(&touched(offset, len));
         let (whole, ends) = split_at_pages(offset, len);
         self.clear(whole)?;
         for bytes in ends {

@@ -33,6 +33,7 @@ fn holes_take_no_memory_and_a_discard_gives_all_of_it_back() {
         (3 * MIB, 9 * MIB + 4096)
     );
     volume.discard(3 * MIB + 5, 9 * MIB).unwrap();
+    volume.budget().collect_garbage();
     assert_eq!((allocated(), volume.used_bytes()), (empty, 0));
 }
 

@@ -55,6 +55,7 @@ fn bytes(volume: &Volume, offset: u64, len: usize) -> Vec<u8> {
 }
 
 fn own_bytes(volume: &Volume, tag: Option<&str>) -> u64 {
+    volume.budget().collect_garbage();
     let mut survey = Survey::default();
     loop {
         if let Some(bytes) = volume.survey(tag, &mut survey) {

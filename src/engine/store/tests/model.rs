@@ -93,7 +93,7 @@ pub fn operations(most: usize) -> impl Strategy<Value = Vec<(Operation, usize)>>
         4 => span().prop_map(Operation::Discard),
         1 => (0..WINDOWS.len()).prop_map(Operation::DiscardFromWindow),
         3 => (writes, any::<bool>()).prop_map(|(writes, commit)| Operation::Transaction { writes, commit }),
-        1 => Just(Operation::Flush),
+        5 => Just(Operation::Flush),
         2 => span().prop_map(Operation::FlushRange),
         1 => (1..4u64).prop_map(|keep_every| Operation::PowerCut { keep_every }),
         3 => Just(Operation::Snapshot),
@@ -125,6 +125,10 @@ pub fn contents(volumes: &BTreeMap<String, Volume>) -> BTreeMap<String, Plain> {
             volume.tree(Root::Live).pages(),
             "the running count of pages"
         );
+        let differences = volume
+            .tree(Root::Live)
+            .differences(volume.tree(Root::Flushed).root);
+        assert!(differences.is_empty() || !volume.is_flushed());
         let snapshot = |tag: &String| {
             let frozen = volume.open_snapshot(tag).unwrap();
             (
@@ -302,6 +306,7 @@ impl<'a> World<'a> {
                 self.model.remove(&id);
             }
             (Operation::Reopen, _) => {
+                self.store.budget.collect_garbage();
                 let used = self.store.budget.used_bytes();
                 self.volumes.clear();
                 (self.store, self.volumes) = reopen(self.folder);

@@ -60,6 +60,7 @@ fn kill_at_every_step(operations: &[(Operation, usize)]) -> Result<(), TestCaseE
             Operation::Write(..)
                 | Operation::Discard(_)
                 | Operation::DiscardFromWindow(_)
+                | Operation::Flush
                 | Operation::FlushRange(_)
                 | Operation::PowerCut { .. }
         );
@@ -93,10 +94,12 @@ proptest! {
             world.apply(operation, *choice);
             prop_assert!(contents(&world.volumes) == world.model, "after {operation:?}");
         }
+        world.store.budget.collect_garbage();
         check_surveys(&world.volumes);
         while !world.volumes.is_empty() {
             world.apply(&Operation::Delete, 0);
         }
+        world.store.budget.collect_garbage();
         prop_assert_eq!(world.store.budget.used_bytes(), 0);
         prop_assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     }
