@@ -46,6 +46,7 @@ class Target:
 
 DEEP = "--rw=randrw --bs=4k --iodepth=64 --numjobs=3"
 QD1 = "--rw=randread --bs=4k --iodepth=1"
+FSYNC = "--rw=randwrite --bs=4k --ioengine=psync --fsync=1"
 ONE_A_DISK = "--rw=randrw --bs=4k --iodepth=64"
 
 JOBS = [
@@ -57,6 +58,10 @@ JOBS = [
         "first-4k", "4 KiB random writes to an empty disk, depth 64", "--rw=randwrite --bs=4k --iodepth=64", on="empty"
     ),
     Job("first-1M", "1 MiB sequential writes to an empty disk, depth 8", "--rw=write --bs=1M --iodepth=8", on="empty"),
+    Job("flush", "a 4 KiB random write and a flush, in turn", FSYNC),
+    Job(
+        "ext4-fsync", "the same to a file on ext4, through the page cache", f"{FSYNC} --direct=0 --size=40M", on="ext4"
+    ),
     Job("xfs", "deep on xfs, 8 files a job", f"{DEEP} --nrfiles=8 --size=40M", size=320 * MIB, on="xfs"),
     Job("iscsi", "deep through open-iscsi on loopback", DEEP, on="iscsi"),
     Job("disks-1", "4 KiB random reads and writes, depth 64, one job", ONE_A_DISK, size=16 * MIB),
@@ -75,6 +80,8 @@ SUBJECTS = [
     Subject("loop", "a loop device on tmpfs", disks.loop),
     Subject("scsi_debug", "scsi_debug with delay=0", disks.scsi_debug),
     Subject("ublk", "tcmu-mem through ublk", disks.ours("--via", "ublk"), Daemon()),
+    Subject("volatile", "ublk with --cache volatile", disks.ours("--via", "ublk", "--cache", "volatile"), Daemon()),
+    Subject("one-rule", "ublk with a rule that no request meets", disks.with_a_rule("--via", "ublk"), Daemon()),
     Subject("libublk", "libublk's ramdisk example", disks.libublk),
     Subject("libublk-tuned", "libublk with our device settings", disks.tuned(disks.libublk, nomerges="2", iostats="0")),
     Subject("nbd-1", "tcmu-mem through NBD, 1 socket", disks.ours("--via", "nbd", "--sockets", "1"), Daemon()),
@@ -99,9 +106,11 @@ COMPARISONS = {
         + ("ublk", "libublk", "libublk-tuned:deep", "nbd-1:deep", "nbd-2:deep", "nbd-4", "nbdkit", "nbdkit-tuned:1M"),
         MAIN_JOBS,
     ),
+    "first-writes": Comparison((OURS, "runner", "ublk", "loop"), ("first-4k", "first-1M")),
+    "flushes": Comparison(("ublk", "volatile"), ("flush", "ext4-fsync"), ("icount",)),
+    "rules": Comparison(("ublk", "one-rule"), MAIN_JOBS, ("icount",)),
     "workloads": Comparison(
-        (OURS, "runner", "ramdisk:xfs,iscsi"),
-        ("first-4k", "first-1M", "xfs", "iscsi", "disks-1", "disks-2", "disks-8", "quiet"),
+        (OURS, "runner", "ramdisk:xfs,iscsi"), ("xfs", "iscsi", "disks-1", "disks-2", "disks-8", "quiet")
     ),
     "settings": Comparison((OURS, "deadline", "unbatched:deep", "unpolled"), ("deep", "qd1")),
     "scaling": Comparison((OURS, "large:deep", "idle-2:deep", "idle-20:deep"), ("deep",), ("icount",)),
@@ -117,6 +126,12 @@ TARGETS = [
     *main_job_targets("icount", "runner", 1.28, 1.45, 1.8),
     *main_job_targets("wall", "runner", 2, 3, 1.5),
     *main_job_targets("icount", "null", 0.97, 0.97, 0.85),
+    Target("icount", OURS, "runner", "first-4k", 1.25),
+    Target("icount", OURS, "runner", "first-1M", 1.8),
+    Target("icount", "ublk", "loop", "first-4k", 0.9),
+    Target("icount", "ublk", "loop", "first-1M", 1.5),
+    Target("icount", "volatile", "ublk", "flush", 1 / 2.5),
+    *(Target("icount", "one-rule", "ublk", job, 1 / 1.03) for job in MAIN_JOBS),
     Target("wall", OURS, "ramdisk", "deep", 1),
     # Less latency is better, so the two change places.
     Target("wall", "runner", OURS, "deep", 1, "p99.9_us"),

@@ -11,16 +11,18 @@ from typing import cast
 
 from . import chart, machines, report
 from .catalog import COMPARISONS, JOBS, MAIN_JOBS, OURS, SUBJECTS
-from .costs import COSTS
+from .native import NATIVE
+from .parts import COSTS
 from .plan import Plan, Results, Variant, variant_subject
 from .system import PROJECT, Failure, say
 
-PARTS = [*COMPARISONS, *COSTS]
+PARTS = [*COMPARISONS, *COSTS, *NATIVE]
 SECONDS = {"icount": 0.2, "wall": 1.5}
 NATIVE_SECONDS = 2.0
 ABOUT = """\
 Measures tcmu-mem beside its peers: on this machine if its kernel has TCMU, else in a guest, where it counts
-instructions (icount) as well as the wall clock. Prints tables, and writes results.json, results.md and chart.svg.
+instructions (icount) as well as the wall clock. The parts server and images always run on this machine, and need no
+root. Prints tables, and writes results.json, results.md and chart.svg.
 
   perf/run                                         everything
   perf/run peers restart                           some parts
@@ -56,9 +58,9 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--measure", choices=list(SECONDS), help="only this measure; icount always takes a guest")
     add("--rounds", type=int, help="turns for each subject (5 by wall clock, 1 to 3 by icount)")
-    add("--seconds", type=float, help=f"length of a turn ({NATIVE_SECONDS:g}; less in a guest)")
+    add("--seconds", type=float, help=f"length of a turn ({NATIVE_SECONDS:g}; less in a guest; natively x 256 MiB)")
     add("--guest", action="store_true", help="use a guest even if this machine has TCMU")
-    add("--kernel", choices=["6.12", "6.1"], help="use a guest with this kernel")
+    add("--kernel", choices=["6.12", "6.1", "backports"], help="use a guest with this kernel")
     add("--programs", type=Path, metavar="FOLDER", help="take tcmu-mem and null-handler from there and build nothing")
     add("--out", type=Path, default=PROJECT / "target/perf", metavar="FOLDER", help="for the files (target/perf)")
     add("--report", type=Path, nargs="+", metavar="JSON", help="measure nothing: report these earlier results")
@@ -115,11 +117,14 @@ def guest_measures(part: str) -> tuple[str, ...]:
 def plans_for(request: Plan, options: argparse.Namespace, native: bool) -> list[Plan]:
     only = "wall" if native else options.measure
     plans = []
+    on_devices = [part for part in request.parts if part not in NATIVE]
     for measure in [only] if only else SECONDS:
         # Parts that are named take the measure that is named, whatever suits them best.
-        parts = [p for p in request.parts if native or (only and options.parts) or measure in guest_measures(p)]
+        parts = [p for p in on_devices if native or (only and options.parts) or measure in guest_measures(p)]
         seconds = options.seconds or (NATIVE_SECONDS if native else SECONDS[measure])
         plans.append(replace(request, measure=measure, parts=parts, seconds=seconds))
+    parts = [part for part in request.parts if part in NATIVE and (options.parts or not options.measure)]
+    plans.append(replace(request, measure="native", parts=parts, seconds=options.seconds or NATIVE_SECONDS))
     return [plan for plan in plans if plan.parts]
 
 
@@ -148,8 +153,8 @@ def measure(request: Plan, options: argparse.Namespace) -> Results:
                 variant["binary"] = f"{OURS}-{variant['name']}"
         if "libublk" in names_in(request):
             machines.build_libublk(programs)
-        if native:
-            machines.install_for(names_in(request))
+        if here := names_in(request) if native else names_in(request) & NATIVE.keys():
+            machines.install_for(here)
         kernel = None if native else options.kernel or "6.12"
         return machines.carry_out_all(plans_for(request, options, native), programs, kernel)
 

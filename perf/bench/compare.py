@@ -1,6 +1,7 @@
 """Runs a comparison: every subject at every job, taking turns, for several rounds."""
 
 from contextlib import closing
+from dataclasses import replace
 
 from . import catalog, fio
 from .catalog import Comparison, Subject
@@ -29,13 +30,13 @@ def rounds(plan: Plan, part: str, subject: Subject, job: Job) -> int:
     # Instruction counts repeat closely, so only those that decide a headline target are taken again.
     targets = (target for target in catalog.TARGETS if target.measure == "icount" and target.job == job.name)
     decides = any(subject.name in (target.subject, target.peer) for target in targets)
-    return 3 if decides and part == "peers" else 1
+    return 3 if decides and part not in ("settings", "scaling", "clones") else 1
 
 
 def take_turn(stage: Stage, subject: Subject, job: Job, seconds: float) -> dict[str, float]:
     disk, targets = stage.prepare(subject, job)
     commands_before, doorbells_before = stage.rig.doorbell_counts(disk)
-    figures = fio.measure(job, targets, seconds)
+    figures = fio.measure(replace(job, size=job.size * subject.size_factor), targets, seconds)
     commands, doorbells = stage.rig.doorbell_counts(disk)
     if doorbells > doorbells_before:
         figures["commands_a_doorbell"] = (commands - commands_before) / (doorbells - doorbells_before)

@@ -21,8 +21,10 @@ IDLE_DISKS = 20
 KERNEL_MEMORY = ("Slab", "VmallocUsed", "PageTables", "Percpu")
 
 
-def cost(plan: Plan, name: str, unit: str, values: list[float], most: float | None = None) -> Cost:
-    return Cost(measure=plan.measure, name=name, unit=unit, values=values, most=most)
+def cost(
+    plan: Plan, name: str, unit: str, values: list[float], most: float | None = None, least: float | None = None
+) -> Cost:
+    return Cost(measure=plan.measure, name=name, unit=unit, values=values, most=most, least=least)
 
 
 def time_unit(plan: Plan) -> str:
@@ -50,6 +52,12 @@ def block_reader(device: Path) -> Iterator[Callable[[], int]]:
         os.close(descriptor)
 
 
+def daemon_memory(rig: Rig) -> int:
+    """In KiB, with the store."""
+    assert rig.process
+    return kib_fields(f"/proc/{rig.process.pid}/status")["RssAnon"] + kib_fields("/proc/meminfo")["Shmem"]
+
+
 def idle(rig: Rig, plan: Plan) -> Iterator[Cost]:
     rig.stop_daemon()
     rig.use_daemon(Daemon())
@@ -58,8 +66,8 @@ def idle(rig: Rig, plan: Plan) -> Iterator[Cost]:
 
     def memory() -> tuple[int, int]:
         settle()
-        own, machine = kib_fields(f"{process}/status"), kib_fields("/proc/meminfo")
-        return own["RssAnon"] + machine["Shmem"], sum(machine[name] for name in KERNEL_MEMORY)
+        machine = kib_fields("/proc/meminfo")
+        return daemon_memory(rig), sum(machine[name] for name in KERNEL_MEMORY)
 
     def cpu_nanoseconds() -> int:
         return sum(int(path.read_text().split()[0]) for path in process.glob("task/*/schedstat"))
@@ -172,12 +180,3 @@ def snapshots(rig: Rig, plan: Plan) -> Iterator[Cost]:
         for label, values in by_size.items():
             yield cost(plan, f"{verb} of {label} of data", time_unit(plan), values)
         yield cost(plan, f"{verb}: 1 GiB over 100 MiB", "x", ratios(by_size["1 GiB"], by_size["100 MiB"]), 1.25)
-
-
-# Each with the measure that suits it in a guest.
-COSTS: dict[str, tuple[Callable[[Rig, Plan], Iterator[Cost]], str]] = {
-    "idle": (idle, "wall"),
-    "restart": (restart, "wall"),
-    "creation": (creation, "wall"),
-    "snapshots": (snapshots, "icount"),
-}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import fio, lio
 from .rig import Disk, Rig
-from .system import MIB, Failure, run, stop, wait_for
+from .system import MIB, Failure, run, stop, succeeds, wait_for
 
 Maker = Callable[[Rig, ExitStack, int], Disk]
 
@@ -25,6 +25,11 @@ def ours(*flags: str, after: str = "") -> Maker:
         return disk
 
     return make
+
+
+def with_a_rule(*flags: str) -> Maker:
+    """The disk is longer than the job needs, and has a bad sector past the job's end."""
+    return lambda rig, undo, size: rig.create(undo, size + MIB, *flags, "--fault", f"bad-sector --lba {size // 512}")
 
 
 def tune(device: Path, **settings: str) -> None:
@@ -100,13 +105,26 @@ def loop(rig: Rig, undo: ExitStack, size: int) -> Disk:
     return Disk(Path(device))
 
 
+def unload(module: str) -> None:
+    """udev may have the device open for a moment."""
+    wait_for(f"{module} to be free", lambda: succeeds("modprobe", "--remove", module))
+
+
 def scsi_debug(rig: Rig, undo: ExitStack, size: int) -> Disk:
     if Path("/sys/module/scsi_debug").exists():
         raise Failure("scsi_debug is loaded already, and all of its disks share one size")
     # Its default is to hold each command for a timer tick, which would be no contest.
     run("modprobe", "scsi_debug", f"dev_size_mb={size // MIB}", "delay=0")
-    undo.callback(run, "modprobe", "--remove", "scsi_debug")
+    undo.callback(unload, "scsi_debug")
     return Disk(lio.block_device("scsi_debug", "bus/pseudo/drivers/scsi_debug/adapter*/host*/target*/*/block/*"))
+
+
+def brd(rig: Rig, undo: ExitStack, size: int) -> Disk:
+    if Path("/sys/module/brd").exists():
+        raise Failure("brd is loaded already, and all of its disks share one size")
+    run("modprobe", "brd", "rd_nr=1", f"rd_size={size // 1024}")
+    undo.callback(unload, "brd")
+    return Disk(lio.block_device("brd", "block/ram0"))
 
 
 def libublk(rig: Rig, undo: ExitStack, size: int) -> Disk:

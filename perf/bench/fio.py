@@ -11,6 +11,7 @@ from .system import MIB, Failure, run
 
 COMMON = ("--ioengine=libaio", "--direct=1", "--output-format=json", "--eta=never", "--group_reporting")
 PERCENTILES = {"p50_us": "50.000000", "p99_us": "99.000000", "p99.9_us": "99.900000"}
+FILESYSTEMS = ("xfs", "ext4")
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,15 @@ class Job:
     options: str
     disks: int = 1
     size: int = 128 * MIB
-    # "raw" is the device, written beforehand; the others are "empty", "xfs" and "iscsi".
+    # "raw" is the device, written beforehand; the others are "empty", "iscsi" and those of FILESYSTEMS.
     on: str = "raw"
     # A load for the last disk, which is then not measured.
     neighbour: str = ""
 
 
-def fill(devices: list[Path]) -> None:
+def fill(devices: list[Path], size: int | str = "100%") -> None:
     sections = [word for device in devices for word in ("--name=fill", f"--filename={device}")]
-    run("fio", *COMMON, "--rw=write", "--bs=1M", "--iodepth=8", *sections)
+    run("fio", *COMMON, "--rw=write", "--bs=1M", "--iodepth=8", f"--size={size}", *sections)
 
 
 def command(job: Job, targets: list[Path], seconds: float) -> list[str]:
@@ -36,7 +37,8 @@ def command(job: Job, targets: list[Path], seconds: float) -> list[str]:
     if job.on != "empty":
         words.append("--time_based")
     for target in targets:
-        words += [f"--name={job.name}", f"--directory={target}" if job.on == "xfs" else f"--filename={target}"]
+        words.append(f"--name={job.name}")
+        words += [f"--directory={target}"] if job.on in FILESYSTEMS else [f"--filename={target}", f"--size={job.size}"]
         is_neighbour = job.neighbour and target == targets[-1]
         words += ["--new_group", *job.neighbour.split()] if is_neighbour else job.options.split()
     return words

@@ -20,6 +20,10 @@ TOOLS = {
     "iscsi": ["iscsiadm"],
     "creation": ["targetcli"],
     "profile": ["perf"],
+    "ext4-fsync": ["mkfs.ext4"],
+    "life": ["mkfs.ext4"],
+    "server": ["nbdkit", "nbdcopy", "qemu-nbd"],
+    "images": ["zstd"],
 }
 
 
@@ -44,7 +48,7 @@ def carry_out(plan: Plan, programs: Path, kernel: str | None) -> Results:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "plan").write_text(json.dumps(asdict(plan)))
-        if kernel:
+        if kernel and plan.measure != "native":
             options = ["--kernel", kernel, "--dir", name, "--memory", "4G", "--timeout", "7200"]
             options += [word for program in programs.iterdir() for word in ("--bin", str(program))]
             options += ["--icount"] if plan.measure == "icount" else []
@@ -53,7 +57,8 @@ def carry_out(plan: Plan, programs: Path, kernel: str | None) -> Results:
         else:
             settings = [f"PYTHONPATH={PROJECT / 'perf'}", f"PATH={programs}:{os.environ['PATH']}:/usr/sbin:/sbin"]
             files = [folder / "plan", folder / "results"]
-            host_shell("as_root", "env", *settings, "python3", "-B", "-m", "bench.measure", *files)
+            as_root = [] if plan.measure == "native" else ["as_root"]
+            host_shell(*as_root, "env", *settings, "python3", "-B", "-m", "bench.measure", *files)
         if not (folder / "results").exists():
             return Results(failures=[f"{plan.measure}, {', '.join(plan.parts)}: did not finish; see above"])
         return Results(**json.loads((folder / "results").read_text()))

@@ -1,4 +1,4 @@
-"""Carries out a plan on this machine, as root: python3 -m bench.measure PLAN RESULTS"""
+"""Carries out a plan on this machine, as root unless it is native: python3 -m bench.measure PLAN RESULTS"""
 
 import json
 import os
@@ -12,7 +12,8 @@ from pathlib import Path
 
 from .catalog import COMPARISONS, Comparison
 from .compare import compare
-from .costs import COSTS
+from .native import NATIVE, Host
+from .parts import COSTS
 from .plan import Plan, Results
 from .profile import profile
 from .rig import Rig
@@ -27,8 +28,10 @@ def describe_machine() -> str:
     return f"{os.cpu_count()} x {cpu}, Linux {os.uname().release}, {run('fio', '--version')}"
 
 
-def measure_part(rig: Rig, plan: Plan, part: str, results: Results) -> None:
-    if part == "profile":
+def measure_part(rig: Rig | Host, plan: Plan, part: str, results: Results) -> None:
+    if isinstance(rig, Host):
+        results.costs += NATIVE[part](rig, plan)
+    elif part == "profile":
         results.profiles += profile(rig, plan)
     elif part in COSTS:
         results.costs += COSTS[part][0](rig, plan)
@@ -36,20 +39,27 @@ def measure_part(rig: Rig, plan: Plan, part: str, results: Results) -> None:
         compare(rig, plan, part, COMPARISONS.get(part, Comparison(tuple(plan.subjects), tuple(plan.jobs))), results)
 
 
-def measure(plan: Plan) -> Results:
+def prepare(undo: ExitStack, plan: Plan) -> Rig | Host:
+    if plan.measure == "native":
+        return Host(undo, plan)
     for server in "tcmu-mem", "tcmu-runner":
         if succeeds("pidof", server):
             raise Failure(f"{server} is running, and the benchmark starts its own; stop it, or use --guest")
+    return Rig(undo)
+
+
+def measure(plan: Plan) -> Results:
     results = Results({plan.measure: describe_machine()})
     with ExitStack() as undo:
-        rig = Rig(undo)
+        rig = prepare(undo, plan)
         for part in plan.parts:
             began = time.monotonic()
             try:
                 measure_part(rig, plan, part, results)
             except (Failure, OSError) as failure:
                 results.failures.append(f"{plan.measure}, {part}: {failure}")
-            say(f"{plan.measure}: {part} done" + (f" in {time.monotonic() - began:.0f} s" * (plan.measure == "wall")))
+            took = f" in {time.monotonic() - began:.0f} s" * (plan.measure != "icount")
+            say(f"{plan.measure}: {part} done{took}")
     return results
 
 

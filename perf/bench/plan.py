@@ -57,6 +57,7 @@ class Cost(TypedDict):
     unit: str
     values: list[float]
     most: float | None
+    least: float | None
 
 
 class Profile(TypedDict):

@@ -18,6 +18,7 @@ IDLE = re.compile(r"safe_halt|idle")
 # A kernel sample belongs to the first of these that is on its stack.
 KERNEL_WORK = {
     "uio_write": "uio_write (the doorbell)",
+    "madvise_collapse": "allocating the store",
     "handle_mm_fault": "page faults",
     "shmem_fallocate": "allocating the store",
     "do_epoll_wait": "waiting and waking",

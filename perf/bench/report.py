@@ -7,7 +7,7 @@ from typing import TypedDict
 from .catalog import JOBS, TARGETS
 from .plan import Cost, Results, Series
 
-MEASURES = {"icount": "instructions per I/O", "wall": "wall clock"}
+MEASURES = {"icount": "instructions per I/O", "wall": "wall clock", "native": "the host's clocks"}
 
 
 class Verdict(TypedDict):
@@ -86,11 +86,11 @@ def comparison_table(measure: str, jobs: dict[str, list[Series]]) -> str:
 
 
 def cost_row(cost: Cost) -> list[str]:
-    most, unit = cost["most"], cost["unit"]
+    most, least, unit, middle = cost["most"], cost.get("least"), cost["unit"], median(cost["values"])
     value = spread(cost["values"], "x") if unit == "x" else f"{spread(cost['values'])} {unit}"
-    if most is None:
-        return [cost["name"], value, "", ""]
-    return [cost["name"], value, number(most), "met" if median(cost["values"]) <= most else "MISSED"]
+    met = (most is None or middle <= most) and (least is None or middle >= least)
+    bounds = ["" if bound is None else number(bound) for bound in (most, least)]
+    return [cost["name"], value, *bounds, ("met" if met else "MISSED") if any(bounds) else ""]
 
 
 def sections(results: Results) -> Iterator[str]:
@@ -108,7 +108,7 @@ def sections(results: Results) -> Iterator[str]:
             yield table([[heading, "Share"], *([name, f"{share:.1f}%"] for name, share in shares.items())])
     if results.costs:
         yield "## Costs"
-        yield table([["Cost", "Measured", "At most", "Target"], *map(cost_row, results.costs)])
+        yield table([["Cost", "Measured", "At most", "At least", "Target"], *map(cost_row, results.costs)])
     if found := list(verdicts(results)):
         yield "## Targets"
         rows = [["Measure", "Job", "Ratio", "Measured", "At least", "Target"]]

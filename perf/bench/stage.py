@@ -54,18 +54,18 @@ class Stage:
         for device in devices:
             Path("/sys/block", device.name, "queue/scheduler").write_text(subject.scheduler)
         targets = [self.rig.private_node(device) for device in devices]
-        if job.on == "xfs":
-            targets = [self.mount_xfs(holding.undo, node, job) for node in targets]
+        if job.on in fio.FILESYSTEMS:
+            targets = [self.mount(holding.undo, node, job) for node in targets]
         elif job.on != "empty" and not subject.filled:
-            fio.fill(targets)
+            fio.fill(targets, size)
         holding.disks += disks
         holding.targets += targets
 
-    def mount_xfs(self, undo: ExitStack, device: Path, job: Job) -> Path:
+    def mount(self, undo: ExitStack, device: Path, job: Job) -> Path:
         folder = self.rig.scratch / self.rig.new_name()
         folder.mkdir()
-        run("mkfs.xfs", "-q", device)
-        run("mount", "-t", "xfs", device, folder)
+        run(f"mkfs.{job.on}", "-q", device)
+        run("mount", "-t", job.on, device, folder)
         undo.callback(run, "umount", folder)
         run(*fio.command(job, [folder], 1), "--create_only=1", "--overwrite=1")
         return folder
