@@ -14,6 +14,7 @@ use crate::abi::{CDB_LEN, SENSE_LEN};
 use crate::buffer::Buffer;
 use crate::configfs::{Backstore, retry_while};
 use crate::error::Error;
+use crate::gathering::Gathering;
 use crate::region::Region;
 use crate::ring::{Command, Completion, Entry, Ring};
 
@@ -53,6 +54,7 @@ pub struct Device {
     epoll: Epoll,
     waker: Waker,
     command: Command,
+    gathering: Gathering,
 }
 
 impl Device {
@@ -83,6 +85,7 @@ impl Device {
             epoll,
             waker,
             command: Command::default(),
+            gathering: Gathering::new(),
         };
         device.reset()?;
         Ok(device)
@@ -118,7 +121,7 @@ impl Device {
     /// Sleeps until something happens, unless the ring has work already.
     #[inline]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Wake, Error> {
-        if self.ring.has_work() {
+        if self.ring.has_work() || self.gathering.gather(&self.ring) {
             return Ok(Wake::Ready);
         }
         let rounded_up = |time: Duration| {

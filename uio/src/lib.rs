@@ -17,10 +17,12 @@
 #![deny(missing_docs)]
 
 mod abi;
+mod backoff;
 mod buffer;
 mod configfs;
 mod device;
 mod error;
+mod gathering;
 pub mod mock;
 pub mod netlink;
 mod outstanding;

@@ -2,11 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-/// After this many fruitless polls in a row, polling is tried only once in 2^N waits.
-const MOST_MISSES: u32 = 8;
+use crate::backoff::Backoff;
+
 /// A poll lasts this many times as long as the work before it. An initiator's answer takes microseconds
 /// on a real CPU and a hundred times that on an emulated one, so no fixed time suits both.
-const TIMEOUT_FACTOR: u32 = 32;
+pub(crate) const TIMEOUT_FACTOR: u32 = 32;
+
+pub(crate) fn has_one_cpu() -> bool {
+    std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1)
+}
 
 /// An adaptive poller. A sleep and its wake-up cost more than a command does, so it spins while
 /// commands follow each other closely, and backs off exponentially when they do not.
@@ -14,19 +18,20 @@ const TIMEOUT_FACTOR: u32 = 32;
 pub struct Polling {
     longest: Duration,
     working_since: Instant,
-    misses: u32,
-    waits_to_skip: u32,
+    backoff: Backoff,
 }
 
 impl Polling {
     /// Polls for at most `longest` at a time. With one CPU it never polls: no work could arrive meanwhile.
     pub fn new(longest: Duration) -> Polling {
-        let alone = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1);
         Polling {
-            longest: if alone { Duration::ZERO } else { longest },
+            longest: if has_one_cpu() {
+                Duration::ZERO
+            } else {
+                longest
+            },
             working_since: Instant::now(),
-            misses: 0,
-            waits_to_skip: 0,
+            backoff: Backoff::default(),
         }
     }
 
@@ -58,22 +63,17 @@ impl Polling {
         if has_work() {
             return true;
         }
-        if self.waits_to_skip > 0 {
-            self.waits_to_skip -= 1;
+        if self.backoff.skips() {
             return false;
         }
         let deadline = self.deadline(work_began, Instant::now());
         loop {
             // The kernel finishes our completions in a worker thread, often on this very CPU.
             std::thread::yield_now();
-            if has_work() {
-                self.misses = 0;
-                return true;
-            }
-            if Instant::now() >= deadline {
-                self.waits_to_skip = (1 << self.misses) - 1;
-                self.misses = (self.misses + 1).min(MOST_MISSES);
-                return false;
+            let found = has_work();
+            if found || Instant::now() >= deadline {
+                self.backoff.record(found);
+                return found;
             }
         }
     }

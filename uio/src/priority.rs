@@ -7,7 +7,7 @@ const HIGHEST_NICE: i32 = -20;
 /// The longest that the kernel allows. Kernels before 6.12 ignore it.
 const LONGEST_SLICE_NS: u64 = 100_000_000;
 /// A batch of fewer commands is shallow.
-const DEEP: usize = 4;
+pub(crate) const DEEP: usize = 4;
 /// Batches in a row that it takes to change the priority.
 const STREAK: u32 = 8;
 

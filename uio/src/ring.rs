@@ -164,6 +164,11 @@ impl Ring {
         self.head_reads
     }
 
+    /// Grows by one with each command that is read, and once in billions by more.
+    pub(crate) fn commands_read(&self) -> u64 {
+        self.outstanding.last_issued()
+    }
+
     /// The operation and length of the entry at `position`.
     #[inline]
     fn header_at(&mut self, position: usize) -> Result<(u32, usize), Corruption> {
