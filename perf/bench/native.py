@@ -23,7 +23,7 @@ ROUNDS = 7
 # A turn here is a number of bytes, so that every subject does the same work.
 BYTES_A_SECOND = 256 * MIB
 # Longer than any server puts off freeing memory.
-AFTERMATH_SECONDS = 0.1
+AFTERMATH_SECONDS = 0.3
 
 
 class Host:
@@ -79,7 +79,7 @@ class Host:
 
     def touch_free_memory(self) -> None:
         """A hypervisor may take a guest's free memory away, and whoever uses it next then pays for its return."""
-        with mmap.mmap(-1, 3 * self.size, flags=mmap.MAP_PRIVATE) as memory:
+        with mmap.mmap(-1, self.size * 3 // 2, flags=mmap.MAP_PRIVATE) as memory:
             memory.madvise(mmap.MADV_HUGEPAGE)
             memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use scsi::StoreError;
 
 use super::allocator::Allocator;
-use super::tree::{child, children, count, find, is_own, span};
+use super::tree::{child, children, count, find, is_own, part_of, span};
 use super::{HOLE, Page, step};
 
 /// Edits one tree, and keeps count of the pages that `own` and `clear` add to it and take from it.
@@ -65,11 +65,17 @@ impl<'a> Editor<'a> {
         let page = self.own_page(slot, level)?;
         let node = self.allocator.pool.map.node(page);
         if level == 1 {
-            return node[pages.start as usize..pages.end as usize]
-                .iter()
-                .try_for_each(|entry| self.own_page(entry, 0).map(drop));
+            return self.own_entries(part_of(node, &pages));
         }
         children(level, pages).try_for_each(|(index, part)| self.own(&node[index], level - 1, part))
+    }
+
+    /// As `own`, for entries of a leaf that is the tree's own already.
+    #[inline]
+    pub fn own_entries(&mut self, entries: &[AtomicU32]) -> Result<(), StoreError> {
+        entries
+            .iter()
+            .try_for_each(|entry| self.own_page(entry, 0).map(drop))
     }
 
     /// Makes a range holes.

@@ -15,7 +15,7 @@ use super::pool::Pool;
 use super::{Budget, HOLE, Page, lock};
 
 /// Pages that are freed within this time of each other share their system calls, or are used again first.
-const DELAY: Duration = Duration::from_millis(20);
+const DELAY: Duration = Duration::from_millis(100);
 /// The longest that a collection keeps a CPU from a queue that wants it.
 const TURN: Duration = Duration::from_millis(1);
 

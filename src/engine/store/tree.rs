@@ -4,6 +4,7 @@
 //! every node above it have one reference.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;
 
 use scsi::Extent;
@@ -98,6 +99,25 @@ pub struct Cost {
     pub copied: u64,
 }
 
+impl Cost {
+    /// Counts the data pages of a leaf's entries.
+    #[inline]
+    pub fn add_entries(&mut self, map: &Mapping, entries: &[AtomicU32], leaf_is_own: bool) {
+        for entry in entries {
+            match entry.load(Acquire) {
+                HOLE => self.added += 1,
+                page => self.copied += u64::from(!(leaf_is_own && is_own(map, page))),
+            }
+        }
+    }
+}
+
+/// A leaf's entries for a range of the data pages beneath it.
+#[inline]
+pub fn part_of<'a>(leaf: &'a Node, pages: &Range<u64>) -> &'a [AtomicU32] {
+    &leaf[pages.start as usize..pages.end as usize]
+}
+
 #[derive(Clone, Copy)]
 pub struct Tree<'a> {
     pub map: &'a Mapping,
@@ -130,7 +150,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Calls `visit` with the first page and the bytes of each run of neighbouring pages, or of holes.
-    fn runs(self, offset: u64, len: usize, mut visit: impl FnMut(Page, usize, Range<usize>)) {
+    pub fn runs(self, offset: u64, len: usize, mut visit: impl FnMut(Page, usize, Range<usize>)) {
         let mut done = 0;
         while done < len {
             let at = offset + done as u64;
@@ -244,6 +264,18 @@ impl<'a> Tree<'a> {
         true
     }
 
+    /// The entries of a range that lies beneath one leaf, if that is the tree's own. Most changes need no more.
+    #[inline(always)]
+    pub fn own_entries(self, pages: &Range<u64>) -> Option<&'a [AtomicU32]> {
+        let offset = pages.start * PAGE_SIZE;
+        let leaf = self.leaf(
+            offset,
+            #[inline(always)]
+            |page| is_own(self.map, page),
+        )?;
+        leaf[index_at(1, offset)..].get(..(pages.end - pages.start) as usize)
+    }
+
     pub fn cost_to_own(self, pages: Range<u64>) -> Cost {
         fn add(
             map: &Mapping,
@@ -259,12 +291,7 @@ impl<'a> Tree<'a> {
             if level == 1 && page == HOLE {
                 cost.added += pages.end - pages.start;
             } else if level == 1 {
-                for entry in &map.node(page)[pages.start as usize..pages.end as usize] {
-                    match entry.load(Acquire) {
-                        HOLE => cost.added += 1,
-                        page => cost.copied += u64::from(!(own && is_own(map, page))),
-                    }
-                }
+                cost.add_entries(map, part_of(map.node(page), &pages), own);
             } else {
                 children(level, pages).for_each(|(index, part)| {
                     add(map, child(map, page, index), level - 1, part, own, cost)

@@ -17,7 +17,7 @@ use super::edit::Editor;
 use super::mapping::{Direction, Window, ZEROS};
 use super::pool::Pool;
 use super::snapshot::Snapshot;
-use super::tree::{ROOT_LEVEL, Tree, touched};
+use super::tree::{Cost, ROOT_LEVEL, Tree, touched};
 use super::{HOLE, PAGE_SIZE, Page};
 
 const PAGE: usize = PAGE_SIZE as usize;
@@ -216,12 +216,20 @@ impl Volume {
         if pages.is_empty() {
             return (Ok(()), 0);
         }
-        let cost = self.tree(root).cost_to_own(pages.clone());
+        let (tree, mut cost) = (self.tree(root), Cost::default());
+        let entries = tree.own_entries(&pages);
+        match entries {
+            Some(entries) => cost.add_entries(tree.map, entries, true),
+            None => cost = tree.cost_to_own(pages.clone()),
+        }
         match self.pool.budget.hold(cost.added + cost.copied, terms) {
             Ok(_hold) if cost.added <= room => {
                 let mut editor = self.editor();
                 editor.allocator.expect(cost.added + cost.copied);
-                let result = editor.own(self.slot(root), ROOT_LEVEL, pages);
+                let result = match entries {
+                    Some(entries) => editor.own_entries(entries),
+                    None => editor.own(self.slot(root), ROOT_LEVEL, pages),
+                };
                 let growth = editor.growth;
                 // The pages are charged here, and until then the hold must cover them.
                 drop(editor);
@@ -278,12 +286,15 @@ impl Volume {
             return Ok(());
         }
         // At most the nodes along the two edges of the range are copied, and only in a shared tree.
-        let edges = [pages.start, pages.end - 1]
-            .map(|page| self.tree(self.current).cost_to_own(page..page + 1).copied);
-        let hold = self
-            .pool
-            .budget
-            .hold(edges.iter().sum(), Terms::Overdraft)?;
+        let tree = self.tree(self.current);
+        let copied = match tree.own_entries(&pages) {
+            Some(_) => 0,
+            None => [pages.start, pages.end - 1]
+                .iter()
+                .map(|&page| tree.cost_to_own(page..page + 1).copied)
+                .sum(),
+        };
+        let hold = self.pool.budget.hold(copied, Terms::Overdraft)?;
         let mut editor = self.editor();
         let result = editor.clear(self.slot(self.current), ROOT_LEVEL, pages);
         editor.allocator.trim();
