@@ -1,5 +1,6 @@
 //! `save`: the daemon sends one instant, and this process writes the file.
 
+use std::net::Shutdown;
 use std::path::Path;
 
 use anyhow::Result;
@@ -19,6 +20,10 @@ pub fn save(what: DiskOrSnapshot, path: &Path) -> Result<()> {
     while let Frame::Bytes(offset, bytes) = connection.receive_frame()? {
         draft.write(offset, bytes)?;
         progress.inc(bytes.len() as u64);
+        // The daemon keeps the instant until it hears that all of it has been read.
+        if offset == header.size {
+            connection.socket().shutdown(Shutdown::Write)?;
+        }
     }
     draft.commit()
 }

@@ -1,5 +1,6 @@
 //! Requests that replace a disk's bytes, send them, or watch them.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use crate::api::{Connection, Frame, SaveHeader, TraceHeader, pack_trace, refuse}
 use crate::engine::{Disk, Trace};
 use crate::host::lio::Export;
 use crate::host::{BlockDevice, Uevents, Usage};
-use crate::image::PIECE;
+use crate::image::{PIECE, can_send_from_file, send_from_file};
 use crate::transport::tcmu::identity;
 
 const TRACE_INTERVAL: Duration = Duration::from_millis(50);
@@ -93,11 +94,14 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
         size,
         used: frozen.used_bytes(),
     }))?;
-    let mut buffer = vec![0; PIECE];
+    let (mut buffer, from_file) = (vec![0; PIECE], can_send_from_file(connection));
     let mut offset = 0;
     while offset < size {
         let near = frozen.extent(offset, (size - offset).min(PIECE as u64));
-        if near.mapped {
+        if near.mapped && from_file {
+            let (pool, ranges) = frozen.locate(offset, near.len as usize);
+            send_from_file(connection, offset, pool, &ranges)?;
+        } else if near.mapped {
             let bytes = &mut buffer[..near.len as usize];
             frozen.read(offset, bytes);
             connection.send_frame(Frame::Bytes(offset, bytes))?;
@@ -107,6 +111,11 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
         } else {
             frozen.extent(offset, size - offset).len
         };
+    }
+    if from_file {
+        // The socket refers to the pages until the client has read them, which it says by closing its half.
+        connection.send_frame(Frame::Bytes(size, &[]))?;
+        io::copy(&mut connection.socket(), &mut io::sink())?;
     }
     // The memory is back by the time that the command returns.
     frozen.release();

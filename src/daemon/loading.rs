@@ -14,7 +14,7 @@ use super::events::spawn;
 use crate::api::{Connection, ErrorKind, Frame, require};
 use crate::engine::Disk;
 use crate::host::{Helper, write_attribute};
-use crate::image::Image;
+use crate::image::{Image, for_each_run};
 
 /// An image may lie on one of our own disks, so only a helper process opens it.
 #[derive(Serialize, Deserialize)]
@@ -44,17 +44,18 @@ impl Helper for ReadImage {
             return Ok(());
         }
         let mut daemon = Connection::new(std::io::stdout().as_fd().try_clone_to_owned()?.into());
-        let len =
-            image.read(|offset, bytes| Ok(daemon.send_frame(Frame::Bytes(offset, bytes))?))?;
-        Ok(daemon.send_frame(Frame::End(len))?)
+        image.send(&mut daemon, true)
     }
 }
 
-/// Stores an image's frames, and makes the disk ready after the last.
+/// Stores an image's frames but for their zeros, and makes the disk ready after the last.
 pub fn receive_image(sender: &mut Connection, disk: &Disk) -> crate::api::Result<()> {
     loop {
         match sender.receive_frame()? {
-            Frame::Bytes(offset, bytes) => disk.load(offset, bytes)?,
+            Frame::Bytes(offset, []) => disk.load(offset, &[])?,
+            Frame::Bytes(offset, bytes) => {
+                for_each_run(offset, bytes, |offset, run| disk.load(offset, run))?
+            }
             Frame::End(len) => return disk.finish_loading(len),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Cursor, IsTerminal, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
@@ -12,7 +13,9 @@ use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
 use super::decode::{Format, HEAD_LEN, recognise, unpack};
+use super::frames::send_from_file;
 use super::runs::{PAGE_SIZE, PIECE, for_each_run};
+use crate::api::{Connection, Frame};
 
 enum Bytes {
     /// Raw and seekable, so its holes need not be read.
@@ -79,8 +82,7 @@ impl Image {
         len.inspect(|&len| progress.set_length(len));
 
         let mut head = Vec::new();
-        fill(&mut file, &mut head, HEAD_LEN)
-            .with_context(|| format!("cannot read the image {name}"))?;
+        fill(&mut file, &mut head, HEAD_LEN).with_context(|| unreadable(&name))?;
         let format = recognise(&head);
         refuse_unless_readable(format, path, &name)?;
         let whole = |file| progress.wrap_read(Cursor::new(head).chain(file));
@@ -119,6 +121,29 @@ impl Image {
         }
     }
 
+    /// Sends the image's frames. With `from_file` a raw file's are not read here, so their zeros go too.
+    pub fn send(self, connection: &mut Connection, from_file: bool) -> Result<()> {
+        let len = match &self.bytes {
+            Bytes::Sparse { file, len } if from_file => {
+                for piece in pieces_with_data(file, *len, &self.progress) {
+                    send_from_file(connection, piece.start, file, &[piece]).map_err(|error| {
+                        if error.is::<io::Error>() {
+                            error.context(unreadable(&self.name))
+                        } else {
+                            error
+                        }
+                    })?;
+                }
+                self.progress.finish_and_clear();
+                *len
+            }
+            _ => {
+                self.read(|offset, bytes| Ok(connection.send_frame(Frame::Bytes(offset, bytes))?))?
+            }
+        };
+        Ok(connection.send_frame(Frame::End(len))?)
+    }
+
     /// Calls `store` with each run that is not zeros, in order, and with an empty one now and then.
     /// Returns the image's length.
     pub fn read(self, mut store: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<u64> {
@@ -126,20 +151,18 @@ impl Image {
             if self.packed {
                 damaged(&self.name)
             } else {
-                format!("cannot read the image {}", self.name)
+                unreadable(&self.name)
             }
         };
         let mut buffer = Vec::with_capacity(PIECE);
         let mut offset = 0;
         match self.bytes {
             Bytes::Sparse { file, len } => {
-                while let Some(start) = next_data(&file, offset).filter(|&start| start < len) {
-                    buffer.resize((len - start).min(PIECE as u64) as usize, 0);
+                for Range { start, end } in pieces_with_data(&file, len, &self.progress) {
+                    buffer.resize((end - start) as usize, 0);
                     file.read_exact_at(&mut buffer, start)
                         .with_context(failure)?;
                     for_each_run(start, &buffer, &mut store)?;
-                    offset = start + PIECE as u64;
-                    self.progress.set_position(offset.min(len));
                 }
                 offset = len;
             }
@@ -161,6 +184,24 @@ impl Image {
 
 fn damaged(name: &str) -> String {
     format!("the archive {name} is cut short or damaged, so fetch or pack it again")
+}
+
+fn unreadable(name: &str) -> String {
+    format!("cannot read the image {name}")
+}
+
+fn pieces_with_data(
+    file: &File,
+    len: u64,
+    progress: &ProgressBar,
+) -> impl Iterator<Item = Range<u64>> {
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        progress.set_position(offset);
+        let start = next_data(file, offset).filter(|&start| offset < len && start < len)?;
+        offset = len.min(start + PIECE as u64);
+        Some(start..offset)
+    })
 }
 
 /// The page at or after `offset` where the file next has data.

@@ -1,11 +1,13 @@
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use indicatif::ProgressBar;
 
 use super::{Draft, Image};
+use crate::api::{Connection, Frame};
 
 fn sample() -> Vec<u8> {
     [vec![1; 5000], vec![0; 3 << 20], vec![2; 777]].concat()
@@ -93,4 +95,35 @@ fn a_draft_replaces_the_file_only_when_it_is_committed() {
     committed.commit().unwrap();
     assert!(fs::read(&path).unwrap() == sample && fs::metadata(&path).unwrap().blocks() < 100);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn a_raw_file_is_sent_without_its_holes_and_one_that_shrinks_is_an_error() {
+    let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    let expected = [vec![0; 8 << 20], sample()].concat();
+    file.as_file().write_all_at(&sample(), 8 << 20).unwrap();
+    let open = || Image::open(file.path(), ProgressBar::hidden()).unwrap();
+    let send = |image: Image| {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let receiver = std::thread::spawn(move || {
+            let (mut connection, mut bytes) = (Connection::new(theirs), Vec::new());
+            while let Ok(Frame::Bytes(offset, piece)) = connection.receive_frame() {
+                assert!(offset >= 8 << 20);
+                bytes.resize(offset as usize, 0);
+                bytes.extend(piece);
+            }
+            bytes
+        });
+        let sent = image.send(&mut Connection::new(ours), true);
+        sent.map(|()| receiver.join().unwrap())
+    };
+    assert!(send(open()).unwrap() == expected);
+    let image = open();
+    file.as_file().set_len(9 << 20 | 100).unwrap();
+    assert!(
+        send(image)
+            .unwrap_err()
+            .to_string()
+            .contains("cannot read the image")
+    );
 }

@@ -1,6 +1,8 @@
 //! Snapshots and clones: more roots in the same pool.
 
+use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use scsi::{Extent, StoreError};
@@ -11,7 +13,7 @@ use super::manifest::Description;
 use super::pool::Pool;
 use super::tree::{ROOT_LEVEL, Tree};
 use super::volume::{Root, Volume};
-use super::{PAGE_SIZE, Page, manifest, step};
+use super::{HOLE, PAGE_SIZE, Page, manifest, step};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -49,6 +51,17 @@ impl Frozen {
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) {
         self.tree().read(offset, buffer);
+    }
+
+    /// The pool's file, and the ranges of it that hold a run of data. They stay as they are while this is held.
+    pub fn locate(&self, offset: u64, len: usize) -> (&File, Vec<Range<u64>>) {
+        let mut ranges = Vec::new();
+        self.tree().runs(offset, len, |page, skipped, bytes| {
+            assert_ne!(page, HOLE, "a hole is on no file");
+            let start = u64::from(page) * PAGE_SIZE + skipped as u64;
+            ranges.push(start..start + bytes.len() as u64);
+        });
+        (&self.pool.file, ranges)
     }
 
     pub fn extent(&self, offset: u64, max_len: u64) -> Extent {

@@ -1,0 +1,57 @@
+//! Frames whose bytes the kernel hands from a file to the socket without a copy.
+//!
+//! The socket then refers to the file's own pages, which must not change until the other end has read them.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use nix::errno::Errno;
+use nix::sys::sendfile::sendfile64;
+
+use crate::api::{Connection, Error};
+
+/// An earlier daemon would store an image's zeros, and an earlier client would not say when it has read all.
+const FIRST_PROTOCOL_WITHOUT_COPIES: u32 = 3;
+
+pub fn can_send_from_file(connection: &Connection) -> bool {
+    connection.protocol() >= FIRST_PROTOCOL_WITHOUT_COPIES
+}
+
+/// Sends `Frame::Bytes(number, …)` with these ranges of a file as its bytes. A failure of the socket is an
+/// `api::Error`, and one of the file an `io::Error`.
+pub fn send_from_file(
+    connection: &Connection,
+    number: u64,
+    file: &File,
+    ranges: &[Range<u64>],
+) -> anyhow::Result<()> {
+    let mut socket = connection.socket();
+    let mut write = |bytes: &[u8]| socket.write_all(bytes).map_err(|_| Error::disconnected());
+    let len = u32::try_from(
+        ranges
+            .iter()
+            .map(|range| range.end - range.start)
+            .sum::<u64>(),
+    )?;
+    write(&[&number.to_ne_bytes()[..], &len.to_ne_bytes()].concat())?;
+    for range in ranges {
+        let (mut position, end) = (range.start as i64, range.end as i64);
+        while position < end {
+            let left = (end - position) as usize;
+            match sendfile64(connection.socket(), file, Some(&mut position), left) {
+                Ok(1..) | Err(Errno::EINTR) => {}
+                Ok(0) => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                // Not every filesystem can do it, and a copy shows which end is at fault.
+                Err(_) => {
+                    let mut bytes = vec![0; left];
+                    file.read_exact_at(&mut bytes, position as u64)?;
+                    write(&bytes)?;
+                    position = end;
+                }
+            }
+        }
+    }
+    Ok(())
+}
