@@ -139,7 +139,10 @@ impl Device {
             {
                 Ok(Wake::Removed)
             }
-            Ok(_) => Ok(Wake::Ready),
+            Ok(_) => {
+                self.gathering.look_at(&self.ring);
+                Ok(Wake::Ready)
+            }
             Err(Errno::EINTR) => Ok(Wake::Interrupted),
             Err(errno) => Err(Error::at(&self.path)(errno)),
         }

@@ -40,11 +40,6 @@ impl Outstanding {
         }
     }
 
-    #[inline]
-    pub fn last_issued(&self) -> Serial {
-        self.last_issued
-    }
-
     /// Makes room for half a block of calls to `add`, which is more commands than a ring can hold.
     #[inline]
     pub fn reserve(&mut self) {

@@ -164,9 +164,10 @@ impl Ring {
         self.head_reads
     }
 
-    /// Grows by one with each command that is read, and once in billions by more.
-    pub(crate) fn commands_read(&self) -> u64 {
-        self.outstanding.last_issued()
+    /// At most this many commands wait to be read. It is exact for a few with short scatter lists.
+    #[inline]
+    pub(crate) fn waiting(&self) -> usize {
+        (self.kernel_head() + self.size - self.cursor) % self.size / response::LEN
     }
 
     /// The operation and length of the entry at `position`.
