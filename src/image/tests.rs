@@ -65,6 +65,18 @@ fn an_archive_that_is_cut_short_is_an_error() {
 }
 
 #[test]
+fn a_zstd_archive_may_have_a_long_window_but_no_wrong_checksum() {
+    let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    encoder.include_checksum(true).unwrap();
+    encoder.window_log(28).unwrap();
+    encoder.write_all(&sample()).unwrap();
+    let mut file = encoder.finish().unwrap();
+    assert!(load(&file).unwrap().0 == sample());
+    *file.last_mut().unwrap() ^= 1;
+    assert!(format!("{:#}", load(&file).unwrap_err()).contains("checksum"));
+}
+
+#[test]
 fn a_container_is_refused_even_inside_an_archive() {
     for file in [
         b"QFI\xFB\0\0\0\x03".to_vec(),

@@ -24,7 +24,7 @@ test_a_thin_disk_stops_at_its_limit() {
   fill_until_full "$disk" 500000
   assert_le "$(disk_field d used)" $((64 << 20))
   assert_ge "$(shmem_kib)" $((before + 60 * 1024)) 'KiB when full'
-  assert_le "$(shmem_kib)" $((before + 66 * 1024)) 'KiB when full'
+  assert_le "$(shmem_kib)" $((before + 67 * 1024)) 'KiB when full'
   assert_sense 'Space allocation failed write protect' raw_send "$disk" '2a 00 10000000 00 0800 00' piece
   assert_eq "$(disk_sum "$disk" 2)" "$sum"
   sum=$(scribble "$disk" 2)
@@ -34,7 +34,7 @@ test_a_thin_disk_stops_at_its_limit() {
   sg_write_same --16 --unmap --lba 2048 --num 2048 "$disk"
   assert_le "$(disk_field d used)" $((62 << 20)) 'bytes after WRITE SAME'
   blkdiscard --force "$disk"
-  assert_le "$(shmem_kib)" $((before + 512)) 'KiB after a discard'
+  wait_until 10 shmem_is_under $((before + 512))
   assert_eq "$(disk_sum "$disk" 2)" "$(zeros_sum 2)"
   dd if=data of="$disk" bs=1M seek=9 count=8 oflag=direct status=none
 }

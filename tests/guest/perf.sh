@@ -16,6 +16,16 @@ test_benchmark_reports_and_leaves_nothing() {
   assert_lacks "$(</proc/mounts)" tcmu-mem-perf
 }
 
+# marks: one-cpu long timeout=400
+test_the_native_benchmark_compares_with_its_peers_and_leaves_nothing() {
+  local tables
+  tables=$(perf_run server images --seconds 0.02)
+  assert_matches "$tables" '4 KiB trims: nbdkit over tcmu-mem +\| +[0-9.]+x'
+  assert_matches "$tables" 'zstd -d over tcmu-mem +\| +[0-9.]+x'
+  assert_fails compgen -G '/dev/shm/tcmu-mem-perf-*'
+  assert_fails pidof tcmu-mem nbdkit qemu-nbd
+}
+
 # marks: one-cpu
 test_benchmark_leaves_a_running_daemon_alone() {
   local disk
