@@ -13,7 +13,7 @@ use crate::api::{Connection, Frame, SaveHeader, TraceHeader, pack_trace, refuse}
 use crate::engine::{Disk, Trace};
 use crate::host::lio::Export;
 use crate::host::{BlockDevice, Uevents, Usage};
-use crate::image::{PIECE, can_send_from_file, send_from_file};
+use crate::image::{PIECE, can_send_from_file, send_from_file, widen};
 use crate::transport::tcmu::identity;
 
 const TRACE_INTERVAL: Duration = Duration::from_millis(50);
@@ -94,6 +94,7 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
         size,
         used: frozen.used_bytes(),
     }))?;
+    widen(connection);
     let (mut buffer, from_file) = (vec![0; PIECE], can_send_from_file(connection));
     let mut offset = 0;
     while offset < size {

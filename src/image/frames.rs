@@ -9,7 +9,9 @@ use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
 use nix::sys::sendfile::sendfile64;
+use nix::sys::socket::{setsockopt, sockopt};
 
+use super::runs::PIECE;
 use crate::api::{Connection, Error};
 
 /// An earlier daemon would store an image's zeros, and an earlier client would not say when it has read all.
@@ -17,6 +19,11 @@ const FIRST_PROTOCOL_WITHOUT_COPIES: u32 = 3;
 
 pub fn can_send_from_file(connection: &Connection) -> bool {
     connection.protocol() >= FIRST_PROTOCOL_WITHOUT_COPIES
+}
+
+/// Lets the sender get a frame or more ahead, if the machine's settings allow it, so that neither end sleeps.
+pub fn widen(connection: &Connection) {
+    let _ = setsockopt(connection.socket(), sockopt::SndBuf, &(2 * PIECE));
 }
 
 /// Sends `Frame::Bytes(number, …)` with these ranges of a file as its bytes. A failure of the socket is an

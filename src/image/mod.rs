@@ -8,7 +8,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-pub use frames::{can_send_from_file, send_from_file};
+pub use frames::{can_send_from_file, send_from_file, widen};
 pub use runs::{PIECE, for_each_run};
 pub use save::Draft;
 pub use source::Image;

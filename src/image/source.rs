@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
 use super::decode::{Format, HEAD_LEN, recognise, unpack};
-use super::frames::send_from_file;
+use super::frames::{send_from_file, widen};
 use super::runs::{PAGE_SIZE, PIECE, for_each_run};
 use crate::api::{Connection, Frame};
 
@@ -38,8 +38,19 @@ pub struct Image {
 
 /// Reads until the buffer is full or the stream ends.
 fn fill(stream: &mut impl Read, buffer: &mut Vec<u8>, len: usize) -> io::Result<()> {
-    buffer.clear();
-    stream.take(len as u64).read_to_end(buffer).map(drop)
+    // `read_to_end` would zero a buffer that has been used before.
+    buffer.resize(len, 0);
+    let mut filled = 0;
+    while filled < len {
+        match stream.read(&mut buffer[filled..]) {
+            Ok(0) => break,
+            Ok(read) => filled += read,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    buffer.truncate(filled);
+    Ok(())
 }
 
 impl Image {
@@ -123,6 +134,7 @@ impl Image {
 
     /// Sends the image's frames. With `from_file` a raw file's are not read here, so their zeros go too.
     pub fn send(self, connection: &mut Connection, from_file: bool) -> Result<()> {
+        widen(connection);
         let len = match &self.bytes {
             Bytes::Sparse { file, len } if from_file => {
                 for piece in pieces_with_data(file, *len, &self.progress) {

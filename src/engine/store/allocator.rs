@@ -79,7 +79,7 @@ impl<'a> Allocator<'a> {
     pub fn zeroed(&mut self) -> Result<Page, StoreError> {
         let page = match self.free.recycled.pop_front() {
             Some(page) => {
-                self.pool.map.write(page, 0, &ZEROS);
+                self.pool.map.write::<false>(page, 0, &ZEROS);
                 page
             }
             None => self.take_spare()?,

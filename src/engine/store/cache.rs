@@ -92,7 +92,7 @@ impl Volume {
                 )
                 .0?;
                 self.tree(Root::Flushed)
-                    .overwrite(bytes.start, &live[..len])
+                    .overwrite::<false>(bytes.start, &live[..len])
                     .then_some(())
                     .ok_or(StoreError::Failed)?;
             }

@@ -272,11 +272,12 @@ impl Mapping {
         }
     }
 
+    /// With `STREAM`, long data goes past the caches.
     #[inline(always)]
-    pub fn write(&self, page: Page, offset: usize, data: &[u8]) {
+    pub fn write<const STREAM: bool>(&self, page: Page, offset: usize, data: &[u8]) {
         // SAFETY: `bytes` checked the destination, and no reference such as `data` points into a data page.
         unsafe {
-            copy::<true>(
+            copy::<STREAM>(
                 data.as_ptr(),
                 self.bytes(page, offset, data.len()),
                 data.len(),

@@ -205,9 +205,9 @@ impl<'a> Tree<'a> {
 
     /// Writes in place if the whole range is the tree's own, and otherwise not at all.
     #[inline(always)]
-    pub fn overwrite(self, offset: u64, data: &[u8]) -> bool {
+    pub fn overwrite<const STREAM: bool>(self, offset: u64, data: &[u8]) -> bool {
         if offset as usize % PAGE + data.len() > PAGE {
-            return self.overwrite_runs(offset, data);
+            return self.overwrite_runs::<STREAM>(offset, data);
         }
         let Some(page) = self.data_page(
             offset,
@@ -216,17 +216,17 @@ impl<'a> Tree<'a> {
         ) else {
             return data.is_empty();
         };
-        self.map.write(page, offset as usize, data);
+        self.map.write::<STREAM>(page, offset as usize, data);
         step();
         true
     }
 
     #[inline(never)]
-    fn overwrite_runs(self, offset: u64, data: &[u8]) -> bool {
+    fn overwrite_runs<const STREAM: bool>(self, offset: u64, data: &[u8]) -> bool {
         let owned = self.owns(offset, data.len() as u64);
         if owned {
             self.runs(offset, data.len(), |page, skipped, bytes| {
-                self.map.write(page, skipped, &data[bytes]);
+                self.map.write::<STREAM>(page, skipped, &data[bytes]);
                 step();
             });
         }

@@ -149,7 +149,7 @@ impl Volume {
     /// Writes if that needs no new page; otherwise changes nothing and returns false.
     #[inline(always)]
     pub fn overwrite(&self, offset: u64, data: &[u8]) -> bool {
-        self.tree(self.current).overwrite(offset, data)
+        self.tree(self.current).overwrite::<true>(offset, data)
     }
 
     /// As `read`, with the kernel doing the copy. Returns whether that succeeded.
@@ -241,7 +241,9 @@ impl Volume {
 
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), StoreError> {
         self.reserve(offset, data.len() as u64)?;
-        self.overwrite(offset, data)
+        // New pages have just been zeroed or copied, so they are in the caches already.
+        self.tree(self.current)
+            .overwrite::<false>(offset, data)
             .then_some(())
             .ok_or(StoreError::Failed)
     }
