@@ -104,8 +104,7 @@ fn identification(config: &Profile) -> Vec<u8> {
     [
         framed([0x01, 0x03], &config.identity.naa()),
         framed([0x02, 0x01], &vendor_and_serial),
-        // The port's target port group: LIO's default one.
-        framed([0x01, 0x15], &[0; 4]),
+        config.ports.designators(),
     ]
     .concat()
 }

@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use crate::Config;
 use crate::limits::{GRANULE, MAX_FILL_BYTES};
+use crate::ports::Ports;
 
 /// The command set that a unit speaks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -94,6 +95,7 @@ impl Default for Model {
 pub(crate) struct Profile {
     pub base: Config,
     pub model: Model,
+    pub ports: Ports,
 }
 
 impl Deref for Profile {
@@ -119,7 +121,11 @@ impl Profile {
             base.max_transfer_blocks = u32::MAX;
         }
         base.thin &= model.unmap || model.write_same_16 || model.write_same_10;
-        Profile { base, model }
+        Profile {
+            base,
+            model,
+            ports: Ports::default(),
+        }
     }
 
     pub fn is_cdrom(&self) -> bool {

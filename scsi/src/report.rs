@@ -73,17 +73,3 @@ fn usage(row: &Opcode, config: &Profile) -> Vec<u8> {
     }
     usage
 }
-
-/// Group 0, LIO's default, which is always active and optimized. The unit is not told of the ports,
-/// so it lists none; the device identification page puts each path in this group.
-pub(crate) fn port_groups(command: &Command) -> Vec<u8> {
-    const EXTENDED_FORMAT: u8 = 0x20;
-    const AO_SUP: u8 = 0x01;
-
-    let header: &[u8] = if command.cdb[1] & EXTENDED_FORMAT != 0 {
-        &[0x10, 0, 0, 0]
-    } else {
-        &[]
-    };
-    counted(&[header, &[0, AO_SUP, 0, 0, 0, 0, 0, 0]].concat())
-}

@@ -163,7 +163,7 @@ impl Unit {
             Op::ModeSense => reply(self.mode_sense(command)?, 7..9),
             Op::ModeSelect => self.mode_select(command, data, store)?,
             Op::LogSense => reply(log::log_sense(command, self, &store.counters())?, 7..9),
-            Op::ReportPortGroups => reply(report::port_groups(command), 6..10),
+            Op::ReportPortGroups => reply(config.ports.report(command), 6..10),
             Op::ReportOpcodes => reply(report::operation_codes(command, config)?, 6..10),
             Op::ReportZones => reply(self.report_zones(command, room, store)?, 10..14),
             Op::OpenZone | Op::CloseZone | Op::FinishZone | Op::ResetZone => {

@@ -9,6 +9,7 @@ mod instance;
 pub mod limits;
 mod model;
 mod options;
+mod ports;
 mod power;
 mod protocol;
 mod reports;
@@ -29,8 +30,9 @@ pub use error::{Error, ErrorKind, Result, usage_line};
 pub(crate) use error::{error, refuse, require};
 pub use health::{Health, HealthChange};
 pub use instance::{INSTANCE_VARIABLE, Instance};
-pub use model::{Discard, Model};
+pub use model::{DeviceType, Discard, Model};
 pub use options::{Cache, Options, Origin, parse_serial};
+pub use ports::{Layout, PathState, Place};
 pub use power::{Cut, Keep};
 pub use protocol::{PROTOCOL, Request};
 pub use reports::{

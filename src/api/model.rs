@@ -141,6 +141,9 @@ pub struct Model {
     /// Give each path a state of its own; reservations then do not span paths
     #[arg(long)]
     pub alua: bool,
+    /// Each SCSI path is a logical unit with a serial of its own, as scsi_debug's LUNs are.
+    #[arg(skip)]
+    pub multi_lun: bool,
 }
 
 fn parse_revision(text: &str) -> Result<String> {
@@ -235,6 +238,7 @@ keys! {
     switches {
         removable: "removable", "rm";
         alua: "alua", "al";
+        multi_lun: "multi-lun", "ml";
     }
 }
 
@@ -249,6 +253,10 @@ impl Model {
 
     pub fn is_removable(&self) -> bool {
         self.removable || self.is_cdrom()
+    }
+
+    pub fn has_backstore_per_path(&self) -> bool {
+        self.alua || self.multi_lun
     }
 
     pub fn default_block_size(&self) -> u32 {

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
-//! | 3 | The options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, and the fault kinds after `offline` |
+//! | 3 | `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, and the fault kinds after `offline` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::error::{Error, Result, error, require};
 use super::health::HealthChange;
 use super::limits::MAX_DURATION;
+use super::ports::PathState;
 use super::power::Cut;
 use super::rule::Rule;
 use super::spec::{DiskOrSnapshot, DiskSpec};
@@ -82,6 +83,11 @@ pub enum Request {
     Detach {
         name: String,
         device: Option<String>,
+    },
+    Path {
+        name: String,
+        device: String,
+        state: PathState,
     },
     Resize {
         name: String,
@@ -164,6 +170,8 @@ impl Request {
             }
             Request::FaultAdd { rule, .. } if rule.kind.feature().is_some() => 3,
             Request::Eject { .. } | Request::Insert { .. } | Request::Health { .. } => 3,
+            Request::Create(spec) if spec.layout.is_some() => 3,
+            Request::Path { .. } => 3,
             Request::Create(spec) if spec.options.persist => 2,
             Request::GrantOwned { .. } | Request::KeepOwned => 2,
             _ => FIRST_PROTOCOL,

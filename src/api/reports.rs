@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::model::Model;
 use super::options::Cache;
+use super::ports::PathState;
 use super::rule::{Blocks, Effect, On};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,6 +61,9 @@ pub struct DiskReport {
 pub struct PathReport {
     pub via: String,
     pub device: String,
+    /// `down`, or else its access state. Only SCSI paths have one.
+    #[serde(default)]
+    pub state: Option<PathState>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use super::error::{Result, require};
 use super::limits::{MAX_DURATION, MAX_NAME_LEN, MAX_PATHS, MAX_RULES};
 use super::model::Model;
 use super::options::Options;
+use super::ports::{Layout, Place};
 use super::rule::Rule;
 use super::transport::Transport;
 use super::values::{check_block_size, check_timeout, parse_name};
@@ -66,7 +67,10 @@ pub struct DiskSpec {
     pub source: Source,
     #[serde(rename = "way")]
     pub transport: Transport,
+    /// With a layout, the number of hosts.
     pub paths: u8,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout: Option<Layout>,
     pub faults: Vec<Rule>,
     /// It goes with the process that asks for it.
     pub owned: bool,
@@ -105,6 +109,14 @@ impl DiskSpec {
             .unwrap_or_else(|| self.options.model.default_block_size())
     }
 
+    /// One for each path. The spec is valid.
+    pub fn places(&self) -> Vec<Place> {
+        match self.layout {
+            Some(layout) => layout.places(self.paths),
+            None => vec![Place::ALONE; self.paths.into()],
+        }
+    }
+
     /// Refuses what is wrong whatever the daemon holds.
     pub fn validate(&self) -> Result<()> {
         parse_name(&self.name).and_then(|_| self.validate_all_but_name())
@@ -121,6 +133,14 @@ impl DiskSpec {
         self.size
             .map(|size| options.capacity(size, block_size))
             .transpose()?;
+        if let Some(layout) = self.layout {
+            layout.validate(self.paths)?;
+            require!(
+                matches!(self.transport, Transport::Loop),
+                Invalid,
+                "only tcm_loop has several hosts, targets or LUNs; leave --via out"
+            );
+        }
         let timeout = self.timeout_seconds.map_or(MAX_DURATION, |seconds| {
             std::time::Duration::from_secs(seconds.into())
         });

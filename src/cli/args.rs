@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
 
+use super::scsi_debug::ScsiDebug;
 use crate::api::limits::{MAX_NBD_SOCKETS, MAX_PATHS};
 use crate::api::{
-    DiskOrSnapshot, HealthChange, Keep, NbdAddress, Options, Rule, Settings, parse_block_size,
-    parse_iqn, parse_name, parse_portal, parse_seconds, parse_size, parse_timeout,
+    DiskOrSnapshot, HealthChange, Keep, NbdAddress, Options, PathState, Rule, Settings,
+    parse_block_size, parse_iqn, parse_name, parse_portal, parse_seconds, parse_size,
+    parse_timeout,
 };
 
 const EXAMPLES: &str = "\
@@ -34,7 +36,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a disk, attach it, and print a device for each path
-    #[command(group(ArgGroup::new("contents").args(["size", "from"]).multiple(true).required(true)))]
+    #[command(group(ArgGroup::new("contents").args(["size", "from", "scsi_debug"]).multiple(true).required(true)))]
     Create {
         #[arg(value_parser = parse_name)]
         name: String,
@@ -44,7 +46,7 @@ pub enum Command {
         json: bool,
     },
     /// Run a command with throw-away disks in $DISK, $DISKS and $DISK_NAME
-    #[command(group(ArgGroup::new("contents").args(["size", "from", "clone"]).multiple(true).required(true)))]
+    #[command(group(ArgGroup::new("contents").args(["size", "from", "clone", "scsi_debug"]).multiple(true).required(true)))]
     Run(RunArgs),
     /// Show the disks and their snapshots
     List {
@@ -64,6 +66,13 @@ pub enum Command {
         name: String,
         /// The device or URL to unplug [default: all]
         device: Option<String>,
+    },
+    /// Set a path's ALUA state, or take its cable out and put it back
+    Path {
+        name: String,
+        /// The path's device or URL
+        device: String,
+        state: PathState,
     },
     /// Grow a disk online
     Resize {
@@ -170,6 +179,8 @@ pub enum Command {
         #[arg(long, conflicts_with = "json")]
         bus_policy: bool,
     },
+    /// Write a modprobe, rmmod and lsmod that load scsi_debug as one of our disks, and print their folder
+    StandIns { folder: PathBuf },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages into a folder
@@ -190,6 +201,9 @@ pub struct DiskArgs {
     pub block_size: Option<u32>,
     #[command(flatten)]
     pub options: Options,
+    /// Be the device that `modprobe scsi_debug PARAMETERS` gives; other flags win
+    #[arg(long, value_name = "PARAMETERS", value_parser = ScsiDebug::parse)]
+    pub scsi_debug: Option<ScsiDebug>,
     /// How long commands wait for an absent daemon [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     pub timeout: Option<u32>,

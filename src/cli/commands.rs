@@ -9,6 +9,7 @@ use clap::{CommandFactory, Parser};
 use super::args::{Cli, Command, FaultCommand};
 use super::connect::{ask, client};
 use super::output::{print_lines, warn};
+use super::scsi_debug::stand_ins;
 use super::status::BadUsage;
 use super::{create, doctor, drive, list, run, save, stats, trace};
 use crate::api::{
@@ -58,21 +59,13 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
             bus_policy: true, ..
         } => print_lines(BUS_POLICY.lines())?,
         Command::Serve(settings) => (in_process.serve)(&settings)?,
-        Command::Create { name, disk, json } => list::paths(
-            &name,
-            create::create(disk.describe(name.clone(), None)?)?,
-            json,
-        )?,
+        Command::Create { name, disk, json } => create::create_and_print(&disk, name, None, json)?,
         Command::Clone {
             source,
             new,
             disk,
             json,
-        } => list::paths(
-            &new,
-            create::create(disk.describe(new.clone(), Some(source))?)?,
-            json,
-        )?,
+        } => create::create_and_print(&disk, new, Some(source), json)?,
         Command::List { json } => list::disks(json)?,
         Command::Attach {
             name,
@@ -83,10 +76,26 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
                 name: name.clone(),
                 transport: transport.describe()?,
             };
-            list::paths(&name, create::with_nodes(ask(&request)?)?, json)?
+            list::paths(
+                std::slice::from_ref(&name),
+                create::with_nodes(ask(&request)?)?,
+                json,
+            )?
         }
         Command::Prune { dry_run } => (in_process.prune)(dry_run, &mut |name| print_lines([name]))?,
         Command::Detach { name, device } => ask(&Request::Detach { name, device })?,
+        Command::Path {
+            name,
+            device,
+            state,
+        } => ask(&Request::Path {
+            name,
+            device,
+            state,
+        })?,
+        Command::StandIns { folder } => {
+            print_lines([stand_ins::install(&folder)?.display().to_string()])?
+        }
         Command::Resize { name, size } => ask(&Request::Resize { name, size })?,
         Command::Delete { what, force } => delete(what, force, in_process)?,
         Command::Snapshot { name, tag } => ask(&Request::Snapshot { name, tag })?,

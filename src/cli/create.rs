@@ -9,11 +9,12 @@ use serde::de::DeserializeOwned;
 
 use super::args::{DiskArgs, TransportArgs, Via};
 use super::connect::client;
+use super::list;
 use super::output::{progress_bar, warn};
 use super::status::BadUsage;
 use crate::api::{
     CHAP_SECRET_VARIABLE, Connection, DiskOrSnapshot, DiskSpec, Error, ErrorKind, Frame,
-    IscsiAccess, Origin, Request, Source, Transport, error,
+    IscsiAccess, Origin, Request, Source, Transport, error, parse_serial,
 };
 use crate::host::BlockDevice;
 use crate::image::Image;
@@ -83,9 +84,16 @@ impl TransportArgs {
 }
 
 impl DiskArgs {
+    /// How many disks it describes.
+    pub fn disks(&self) -> u16 {
+        self.scsi_debug
+            .as_ref()
+            .map_or(1, |scsi_debug| scsi_debug.disks)
+    }
+
     /// Refuses what is wrong whatever the daemon holds, before one is started for it.
     pub fn describe(&self, name: String, source: Option<DiskOrSnapshot>) -> Result<DiskSpec> {
-        let spec = DiskSpec {
+        let mut spec = DiskSpec {
             name,
             size: self.size,
             block_size: self.block_size,
@@ -94,9 +102,13 @@ impl DiskArgs {
             source: source.map_or(Source::Empty, Source::Clone),
             transport: self.transport.describe()?,
             paths: self.paths,
+            layout: None,
             faults: self.faults.clone(),
             owned: false,
         };
+        if let Some(scsi_debug) = &self.scsi_debug {
+            scsi_debug.complete(&mut spec).map_err(BadUsage)?;
+        }
         spec.validate().map_err(BadUsage)?;
         Ok(spec)
     }
@@ -120,8 +132,65 @@ fn open_image(spec: &mut DiskSpec) -> Result<Option<Image>> {
     Ok(Some(image))
 }
 
+#[derive(Default)]
+pub struct Disks {
+    pub names: Vec<String>,
+    pub paths: Vec<String>,
+}
+
+/// With a count over 1, their names end in their numbers.
+pub fn create_each(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
+    for number in 1..=count {
+        let mut spec = model.clone();
+        if count > 1 {
+            spec.name = format!("{}-{number}", model.name);
+            // With one serial, multipath would take them for one disk.
+            spec.options.serial = spec
+                .options
+                .serial
+                .map(|serial| parse_serial(&format!("{serial}-{number}")))
+                .transpose()
+                .context("bad --serial")?;
+        }
+        // An image is read once, since a pipe allows no more, and the disks share its memory.
+        if let Some(first) = disks.names.first().filter(|_| model.options.from.is_some()) {
+            (spec.options.from, spec.source) = (
+                None,
+                Source::Clone(DiskOrSnapshot {
+                    name: first.clone(),
+                    tag: None,
+                }),
+            );
+        }
+        let name = spec.name.clone();
+        disks.paths.extend(create(spec)?);
+        disks.names.push(name);
+    }
+    Ok(())
+}
+
+/// Makes all of the disks or none.
+pub fn create_and_print(
+    arguments: &DiskArgs,
+    name: String,
+    source: Option<DiskOrSnapshot>,
+    json: bool,
+) -> Result<()> {
+    let (model, mut disks) = (arguments.describe(name, source)?, Disks::default());
+    if let Err(error) = create_each(&model, arguments.disks(), &mut disks) {
+        for name in disks.names {
+            let what = DiskOrSnapshot { name, tag: None };
+            client()?
+                .connect()?
+                .ask_and_close::<()>(&Request::Delete { what, force: true })?;
+        }
+        return Err(error);
+    }
+    list::paths(&disks.names, disks.paths, json)
+}
+
 /// Returns the disk's paths.
-pub fn create(mut spec: DiskSpec) -> Result<Vec<String>> {
+fn create(mut spec: DiskSpec) -> Result<Vec<String>> {
     let client = client()?;
     let image = open_image(&mut spec)?;
     let mut connection = if matches!(spec.source, Source::Clone(_)) {

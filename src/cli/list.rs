@@ -59,18 +59,20 @@ pub fn disks(json: bool) -> Result<()> {
     )
 }
 
-/// Prints a disk's new paths, or with `json` all of the disk.
-pub fn paths(name: &str, paths: Vec<String>, json: bool) -> Result<()> {
+/// Prints the new paths of disks, or with `json` all of each disk.
+pub fn paths(names: &[String], paths: Vec<String>, json: bool) -> Result<()> {
     if !json {
         return print_lines(paths);
     }
     let disks: Vec<DiskReport> = ask(&Request::List)?;
-    print_json(
-        disks
-            .iter()
-            .find(|disk| disk.name == name)
-            .ok_or_else(|| Error::deleted(name))?,
-    )
+    names.iter().try_for_each(|name| {
+        print_json(
+            disks
+                .iter()
+                .find(|disk| disk.name == *name)
+                .ok_or_else(|| Error::deleted(name))?,
+        )
+    })
 }
 
 pub fn faults(name: String, json: bool) -> Result<()> {

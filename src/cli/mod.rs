@@ -10,6 +10,7 @@ mod list;
 mod output;
 mod run;
 mod save;
+mod scsi_debug;
 mod stats;
 mod status;
 mod trace;

@@ -60,8 +60,9 @@ pub fn follow_kernel(daemon: &Daemon, event: netlink::Event) {
         netlink::Event::Resized { minor, size } => {
             for entry in daemon.registry.all() {
                 if let Some(backstore) = entry
-                    .backstore()
-                    .filter(|backstore| backstore.minor == minor && backstore.exists())
+                    .backstores()
+                    .into_iter()
+                    .find(|backstore| backstore.minor == minor && backstore.exists())
                 {
                     follow_size(&entry.disk, &backstore, size);
                 }
@@ -74,7 +75,7 @@ pub fn follow_kernel(daemon: &Daemon, event: netlink::Event) {
                 .registry
                 .all()
                 .iter()
-                .any(|entry| entry.ring().is_some_and(|ring| !ring.is_served()))
+                .any(|entry| entry.rings().iter().any(|ring| !ring.is_served()))
             {
                 let _ = daemon
                     .events
@@ -93,8 +94,9 @@ pub fn catch_up(daemon: &Daemon) {
 
 fn backstore_is_deleted(entry: &Entry) -> bool {
     entry
-        .backstore()
-        .is_some_and(|backstore| !backstore.exists())
+        .backstores()
+        .iter()
+        .any(|backstore| !backstore.exists())
 }
 
 /// The disks whose backstores someone else has deleted.
@@ -133,7 +135,7 @@ fn adopt_new(daemon: &Daemon, backstores: impl IntoIterator<Item = Backstore>) {
         .registry
         .all()
         .iter()
-        .filter_map(|entry| entry.backstore())
+        .flat_map(|entry| entry.backstores())
         .collect();
     let is_known = |backstore: &Backstore| {
         known
@@ -209,22 +211,41 @@ fn stand_in(id: String, backstore: &Backstore, reason: String) -> Result<Arc<Dis
     )?)
 }
 
+fn is_one_of_several(backstore: &Backstore) -> bool {
+    Options::from_cfgstring(&backstore.config)
+        .is_ok_and(|options| options.model.has_backstore_per_path())
+}
+
+pub fn disk_name<'a>(daemon: &Daemon, backstore: &'a Backstore) -> &'a str {
+    let name = daemon.marks.disk_name(&backstore.name);
+    if is_one_of_several(backstore) {
+        lio::alua::split_port(name).0
+    } else {
+        name
+    }
+}
+
 fn add(daemon: &Daemon, backstore: &Backstore, disk: Arc<Disk>) -> Arc<Entry> {
     let entry = Entry::new(disk, &daemon.marks);
-    daemon
-        .registry
-        .add_as(&entry, daemon.marks.disk_name(&backstore.name));
+    daemon.registry.add_as(&entry, disk_name(daemon, backstore));
     entry
 }
 
-/// The persistent disk that has outlived a backstore just like this one, as after `restoreconfig`.
+/// The disk that a backstore from `restoreconfig` belongs to: a persistent one that has outlived a backstore
+/// just like it, or the one that an earlier path's backstore has made.
 fn waiting_for(daemon: &Daemon, backstore: &Backstore, geometry: &Geometry) -> Option<Arc<Entry>> {
-    let entry = daemon.registry.get(&backstore.name).ok()?;
+    let entry = daemon.registry.get(disk_name(daemon, backstore)).ok()?;
     let config = entry.disk.config();
     let is_alike = Options::from_cfgstring(&backstore.config)
         .is_ok_and(|options| options == config.options)
         && geometry.block_size == config.block_size;
-    (config.options.persist && is_alike && entry.backstore().is_none()).then_some(entry)
+    let others = entry.backstores();
+    let waits = if others.is_empty() {
+        config.options.persist
+    } else {
+        is_one_of_several(backstore) && others.iter().all(|other| other.name != backstore.name)
+    };
+    (waits && is_alike && backstore.subtype == SUBTYPE).then_some(entry)
 }
 
 fn entry_for_unmarked(daemon: &Daemon, backstore: &Backstore) -> Result<Arc<Entry>> {
@@ -248,16 +269,14 @@ fn rejoin(daemon: &Daemon, entry: Arc<Entry>, backstore: &Backstore) -> Result<A
     let geometry = backstore.geometry()?;
     let disk = &entry.disk;
     ensure!(
-        entry.backstore().is_none(),
+        entry.backstore().is_none() || is_one_of_several(backstore),
         "its udev_path names the store of {:?}; clear it",
         disk.name()
     );
     if disk.config().size == 0 {
         // Its manifest could not be read, so the backstore is all that we know of it.
         disk.edit(|record| record.config = placeholder(backstore, &geometry))?;
-        daemon
-            .registry
-            .add_as(&entry, daemon.marks.disk_name(&backstore.name));
+        daemon.registry.add_as(&entry, disk_name(daemon, backstore));
     } else if follow_size(disk, backstore, geometry.size) {
         disk.change(|state| state.raise(Attention::CapacityChanged));
     }
@@ -271,7 +290,7 @@ fn create_for(daemon: &Daemon, backstore: &Backstore, geometry: &Geometry) -> Re
         "it belonged to another instance, and is about to be removed"
     );
     let spec = DiskSpec::of_backstore(
-        &backstore.name,
+        disk_name(daemon, backstore),
         geometry.size,
         geometry.block_size,
         &backstore.config,

@@ -106,7 +106,11 @@ impl Clients {
     pub fn leave(&self, reason: &str) -> ! {
         let entries = self.daemon.registry.all();
         log::info!("leaving {reason}; {} disks are kept", entries.len());
-        for worker in entries.iter().filter_map(|entry| entry.ring()?.worker.ok()) {
+        for worker in entries
+            .iter()
+            .flat_map(|entry| entry.rings())
+            .filter_map(|ring| ring.worker.ok())
+        {
             worker.stop();
         }
         self.lock.tidy_up();

@@ -65,7 +65,7 @@ fn complete(
     } else {
         disk.finish_loading(0)?;
     }
-    let paths = paths::attach(daemon, connection, entry, &spec.transport, spec.paths)?;
+    let paths = paths::attach(daemon, connection, entry, &spec.transport, &spec.places())?;
     // The rules come last, or the kernel's and udev's first look at the disk would meet them.
     for rule in &spec.faults {
         faults::add(connection, entry, rule.clone())?;

@@ -10,7 +10,7 @@ use uio::Backstore;
 
 use crate::api::{Error, PathReport, Result};
 use crate::engine::Disk;
-use crate::host::lio::Export;
+use crate::host::lio::{Export, alua};
 use crate::host::{BlockDevice, Link, Marks};
 use crate::transport::Path;
 use crate::transport::tcmu::Worker;
@@ -48,7 +48,8 @@ pub struct Entry {
     operation: Mutex<()>,
     /// Its paths are being taken down.
     pub removing: AtomicBool,
-    ring: Mutex<Option<Ring>>,
+    /// At most one, unless the disk has a backstore for each path.
+    rings: Mutex<Vec<Ring>>,
     /// Through ublk and NBD.
     direct: Mutex<Vec<Arc<dyn Path>>>,
     /// These two only put in order the threads that change the link, or the paths' timeouts.
@@ -63,7 +64,7 @@ impl Entry {
             marks: marks.clone(),
             operation: Mutex::default(),
             removing: AtomicBool::new(false),
-            ring: Mutex::default(),
+            rings: Mutex::default(),
             direct: Mutex::default(),
             link: Mutex::default(),
             timeouts: Mutex::default(),
@@ -91,23 +92,48 @@ impl Entry {
         self.operation.is_locked()
     }
 
-    pub fn ring(&self) -> Option<Ring> {
-        self.ring.lock().clone()
+    pub fn rings(&self) -> Vec<Ring> {
+        self.rings.lock().clone()
     }
 
+    pub fn backstores(&self) -> Vec<Backstore> {
+        self.rings
+            .lock()
+            .iter()
+            .map(|ring| ring.backstore.clone())
+            .collect()
+    }
+
+    /// The first.
     pub fn backstore(&self) -> Option<Backstore> {
-        self.ring.lock().as_ref().map(|ring| ring.backstore.clone())
+        self.rings.lock().first().map(|ring| ring.backstore.clone())
     }
 
-    /// Stops the thread of the ring that it had.
-    pub fn set_ring(&self, ring: Option<Ring>) {
-        let earlier = std::mem::replace(&mut *self.ring.lock(), ring);
-        if let Some(Ring {
-            worker: Ok(worker), ..
-        }) = earlier
-        {
-            worker.stop();
-        }
+    pub fn add_ring(&self, ring: Ring) {
+        let mut rings = self.rings.lock();
+        rings.push(ring);
+        rings.sort_by_key(|ring| alua::split_port(&ring.backstore.name).1);
+    }
+
+    /// Stops their threads.
+    pub fn drop_rings(&self, chosen: impl Fn(&Backstore) -> bool) {
+        let dropped: Vec<_> = self
+            .rings
+            .lock()
+            .extract_if(.., |ring| chosen(&ring.backstore))
+            .collect();
+        dropped
+            .into_iter()
+            .filter_map(|ring| ring.worker.ok())
+            .for_each(|worker| worker.stop());
+    }
+
+    /// LIO's own record of the size, which targetcli saves.
+    pub fn write_size(&self) -> Result<(), uio::Error> {
+        let size = self.disk.config().size.to_string();
+        self.backstores()
+            .iter()
+            .try_for_each(|backstore| backstore.write("attrib/dev_size", &size))
     }
 
     pub fn add_direct_path(&self, path: Arc<dyn Path>) {
@@ -138,9 +164,9 @@ impl Entry {
     }
 
     pub fn exports(&self, all: &[Export]) -> Vec<Export> {
-        let folder = self.backstore().as_ref().map(Backstore::folder);
+        let folders: Vec<_> = self.backstores().iter().map(Backstore::folder).collect();
         all.iter()
-            .filter(|export| Some(&export.backstore) == folder.as_ref())
+            .filter(|export| folders.contains(&export.backstore))
             .cloned()
             .collect()
     }
@@ -177,10 +203,12 @@ impl Entry {
         let exports = self.exports(all).into_iter().map(|export| PathReport {
             via: export.transport(),
             device: export.address(),
+            state: export.state(),
         });
         let direct = self.direct_paths().into_iter().map(|path| PathReport {
             via: path.transport().to_owned(),
             device: path.address(),
+            state: None,
         });
         let mut paths: Vec<_> = exports.chain(direct).collect();
         paths.sort_by_key(|path| {

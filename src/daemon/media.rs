@@ -97,8 +97,6 @@ fn change_medium(entry: &Entry, next: &Disk) -> Result<()> {
     // Pages that were dirty at a forced eject fail now, and do not land on the new medium.
     BlockDevice::drop_page_caches(devices.iter().flat_map(BlockDevice::stack))?;
     disk.insert_other(next)?;
-    if let Some(backstore) = entry.backstore() {
-        backstore.write("attrib/dev_size", &disk.config().size.to_string())?;
-    }
+    entry.write_size()?;
     announce(&devices)
 }

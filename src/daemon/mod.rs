@@ -15,6 +15,7 @@ mod loading;
 mod media;
 mod owners;
 mod paths;
+mod ports;
 mod prune;
 mod recovery;
 mod registry;

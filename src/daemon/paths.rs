@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 
 use super::context::{Daemon, is_root};
 use super::entry::{Entry, Ring};
-use super::{adoption, faults, links, rings};
-use crate::api::{Connection, Transport, refuse, require};
+use super::{adoption, faults, links, ports, rings};
+use crate::api::{Connection, PathState, Place, Transport, refuse, require};
 use crate::host::lio::{self, Export};
 use crate::host::{
     BlockDevice, Helper, Task, Uevents, access, kernel_version, load_module, nodes, udev_runs,
@@ -42,6 +42,13 @@ enum AnyPath {
 }
 
 impl AnyPath {
+    fn export(&self) -> Option<&Export> {
+        match self {
+            AnyPath::Export(export) => Some(export),
+            AnyPath::Direct(_) => None,
+        }
+    }
+
     fn address(&self) -> String {
         match self {
             AnyPath::Export(export) => export.address(),
@@ -112,22 +119,28 @@ impl AnyPath {
     }
 }
 
-fn plug(daemon: &Daemon, entry: &Entry, transport: &Transport) -> Result<AnyPath> {
+fn plug(
+    daemon: &Daemon,
+    entry: &Entry,
+    transport: &Transport,
+    place: Place,
+    previous: Option<&AnyPath>,
+) -> Result<AnyPath> {
     let disk = &entry.disk;
     disk.state().require_data()?;
-    let backstore = || {
-        let made = || adoption::follow_tcmu(daemon).and_then(|()| rings::create(daemon, entry));
-        entry
-            .backstore()
-            .map_or_else(made, Ok)
-            .map(|backstore| backstore.folder())
-    };
+    let backstore = || ports::backstore_for(daemon, entry, place);
     let path: Arc<dyn Path> = match transport {
         Transport::Loop => {
             if disk.config().options.model.is_cdrom() {
                 load_module("sr_mod", "SCSI CD-ROM driver")?;
             }
-            return lio::loopback::export(&daemon.marks, &backstore()?).map(AnyPath::Export);
+            return lio::loopback::export(
+                &daemon.marks,
+                &backstore()?,
+                place,
+                previous.and_then(AnyPath::export),
+            )
+            .map(AnyPath::Export);
         }
         Transport::Iscsi(access) => {
             return lio::iscsi::export(
@@ -155,7 +168,11 @@ fn plug(daemon: &Daemon, entry: &Entry, transport: &Transport) -> Result<AnyPath
 /// What rules hold on the path fails, and what they hold on another goes on waiting.
 fn unplug(entry: &Entry, path: &AnyPath) -> Result<()> {
     access::revoke(path.device().as_slice());
-    match (path, entry.ring()) {
+    let is_its = |ring: &Ring| {
+        path.export()
+            .is_some_and(|export| export.backstore == ring.backstore.folder())
+    };
+    match (path, entry.rings().into_iter().find(is_its)) {
         (AnyPath::Direct(path), _) => entry.remove_direct_path(path),
         (AnyPath::Export(export), _) if !Export::all().contains(export) => Ok(()),
         (
@@ -179,38 +196,39 @@ pub fn attach(
     connection: &mut Connection,
     entry: &Entry,
     transport: &Transport,
-    paths: u8,
+    places: &[Place],
 ) -> Result<Vec<String>> {
     require!(
-        is_root() || paths == 0 || matches!(transport, Transport::NbdListener(_)),
+        is_root() || places.is_empty() || matches!(transport, Transport::NbdListener(_)),
         PermissionDenied,
         "a block device or an iSCSI target needs root; run it with sudo, or use --via nbd --listen SOCKET"
     );
     // targetcli may have deleted its backstore a moment ago, with the announcement still on its way.
     adoption::settle_if_deleted(daemon, entry);
     let _lock = entry.lock()?;
-    if paths > 0 {
+    if !places.is_empty() {
         let config = entry.disk.config();
         transport.check_support(&config.options, Some(config.size))?;
         if let Some(warning) = transport.warning(&config.options, config.block_size) {
             connection.warn(warning);
         }
     }
-    let had_backstore = entry.backstore().is_some();
+    let earlier = entry.backstores();
     let mut plugged = Vec::new();
-    let attached = (0..paths).try_for_each(|_| {
+    let attached = places.iter().try_for_each(|&place| {
         if matches!(transport, Transport::NbdListener(_) | Transport::Iscsi(_)) {
-            return plug(daemon, entry, transport).map(|path| plugged.push(path));
+            return plug(daemon, entry, transport, place, plugged.last())
+                .map(|path| plugged.push(path));
         }
         let (from_kernel, when_ready) = (Uevents::from_kernel()?, Uevents::when_ready()?);
-        let path = plug(daemon, entry, transport)?;
+        let path = plug(daemon, entry, transport, place, plugged.last())?;
         let ready = path.await_device(transport, &from_kernel, &when_ready);
         plugged.push(path);
         ready
     });
     if attached.is_err() {
         plugged.iter().for_each(|path| drop(unplug(entry, path)));
-        if !had_backstore && let Err(error) = rings::delete(daemon, entry) {
+        if let Err(error) = rings::delete_all_but(daemon, entry, &earlier) {
             log::warn!("{}: {error:#}", entry.disk.name());
         }
     } else if plugged.iter().any(|path| path.device().is_some()) {
@@ -257,6 +275,9 @@ fn chosen_paths(entry: &Entry, device: Option<&str>) -> Result<Vec<AnyPath>> {
 pub fn detach(entry: &Entry, device: Option<&str>) -> Result<()> {
     let _lock = entry.lock()?;
     let paths = chosen_paths(entry, device)?;
+    for export in paths.iter().filter_map(AnyPath::export) {
+        lio::alua::end_transition(&export.backstore, PathState::Unavailable);
+    }
     if !entry.disk.state().record().faults.can_hold() {
         // What was written through the page cache should be there after a replug.
         let devices = paths.iter().filter_map(AnyPath::device);
@@ -274,15 +295,27 @@ pub fn detach(entry: &Entry, device: Option<&str>) -> Result<()> {
     removed
 }
 
+/// It takes no lock: whoever has that may be waiting for this very path.
+pub fn set_state(entry: &Entry, device: &str, state: PathState) -> Result<()> {
+    chosen_paths(entry, Some(device))?
+        .iter()
+        .try_for_each(|path| match path.export() {
+            Some(export) => ports::set_state(entry, export, state),
+            None => refuse!(
+                Unsupported,
+                "only a SCSI path has a state; to pull {}, use detach",
+                path.address()
+            ),
+        })
+}
+
 pub fn resize(entry: &Entry, size: u64) -> Result<()> {
     let _lock = entry.lock()?;
     entry.disk.state().require_data()?;
     let direct = entry.direct_paths();
     direct.iter().try_for_each(|path| path.check_can_grow())?;
     let size = entry.disk.grow(size)?;
-    if let Some(backstore) = entry.backstore() {
-        backstore.write("attrib/dev_size", &size.to_string())?;
-    }
+    entry.write_size()?;
     direct.iter().try_for_each(|path| path.grow(size))?;
     for device in entry.scsi_devices(&Export::all()) {
         Task::Write(vec![(device.sysfs().join("device/rescan"), "1".to_owned())]).run()?;

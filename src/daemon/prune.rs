@@ -32,7 +32,7 @@ enum Leftover {
 
 impl Leftover {
     fn all() -> Vec<Leftover> {
-        let unfinished = lio::backstore::marked().into_values().map(|folder| {
+        let unfinished = lio::backstore::marked().map(|(_, folder)| {
             let mark = lio::backstore::mark_of(&folder);
             Leftover::Unfinished(folder, mark)
         });

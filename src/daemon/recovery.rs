@@ -1,5 +1,6 @@
 //! Taking over from an earlier daemon. The manifests say which disks exist, and the kernel what leads to them.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
@@ -147,7 +148,7 @@ fn resume_direct_paths(entry: &Entry, devices: &mut Vec<Box<dyn Abandoned>>) {
 }
 
 fn finish_interrupted_work(daemon: &Daemon) {
-    let marked = lio::backstore::marked();
+    let marked: HashMap<_, _> = lio::backstore::marked().collect();
     for entry in daemon.registry.all() {
         let record = entry.disk.record();
         let outcome = match record.owner {
@@ -180,7 +181,7 @@ fn hand_names_back(daemon: &Daemon) {
         let Some(backstore) = entry.backstore() else {
             continue;
         };
-        let name = daemon.marks.disk_name(&backstore.name);
+        let name = adoption::disk_name(daemon, &backstore);
         if entry
             .disk
             .name()

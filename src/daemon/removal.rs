@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::context::Daemon;
 use super::entry::Entry;
-use crate::api::{DiskOrSnapshot, refuse, require};
+use crate::api::{DiskOrSnapshot, PathState, refuse, require};
 use crate::host::lio::{self, Export};
 use crate::host::{self, Process, Usage};
 
@@ -88,9 +88,15 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
     let mut unserved = Vec::new();
     for entry in entries {
         entry.removing.store(true, SeqCst);
-        if let Some(ring) = entry.ring().filter(|ring| !ring.is_served()) {
-            entry.exports(all).iter().for_each(Export::take_offline);
-            unserved.push(ring.backstore);
+        for ring in entry.rings() {
+            let folder = ring.backstore.folder();
+            lio::alua::end_transition(&folder, PathState::Optimized);
+            if !ring.is_served() {
+                all.iter()
+                    .filter(|export| export.backstore == folder)
+                    .for_each(Export::take_offline);
+                unserved.push(ring.backstore);
+            }
         }
         // An unmount or an unplug would wait for requests that the rules hold.
         entry.disk.abandon_faults();
@@ -152,18 +158,22 @@ fn remove_released(daemon: &Daemon, entry: &Entry, all: &[Export]) -> Result<()>
         .try_for_each(|path| entry.remove_direct_path(path))?;
     entry.exports(all).iter().try_for_each(Export::remove)?;
     let served = entry
-        .backstore()
-        .filter(uio::Backstore::exists)
-        .map(|backstore| backstore.folder());
+        .backstores()
+        .into_iter()
+        .filter(uio::Backstore::exists);
+    let mut folders: Vec<_> = served.map(|backstore| backstore.folder()).collect();
     // A kill may have left a backstore that is marked but was never enabled.
-    if let Some(folder) = served.or_else(|| lio::backstore::marked().remove(&entry.disk.id)) {
-        lio::backstore::delete(&folder)?;
+    if folders.is_empty() || entry.disk.config().options.model.has_backstore_per_path() {
+        folders.extend(lio::backstore::marked_with(&entry.disk.id));
     }
+    folders
+        .iter()
+        .try_for_each(|folder| lio::backstore::delete(folder))?;
     erase(daemon, entry)
 }
 
 fn erase(daemon: &Daemon, entry: &Entry) -> Result<()> {
-    entry.set_ring(None);
+    entry.drop_rings(|_| true);
     host::nodes::refresh();
     daemon.storage.erase(&entry.disk)?;
     daemon.registry.remove(entry);
@@ -171,16 +181,21 @@ fn erase(daemon: &Daemon, entry: &Entry) -> Result<()> {
     Ok(())
 }
 
-/// Someone else has deleted the disk's backstore. The disk goes too, unless it is persistent or ublk or
-/// NBD still leads to it. The caller has its lock.
+/// Someone else has deleted a backstore of the disk's. The disk goes too, unless it is persistent or another
+/// backstore, ublk or NBD still leads to it. The caller has its lock.
 pub fn lose_backstore(daemon: &Daemon, entry: &Entry) -> Result<()> {
+    if entry.backstores().iter().any(uio::Backstore::exists) {
+        entry.drop_rings(|backstore| !backstore.exists());
+        entry.mend_link(Export::all);
+        return Ok(());
+    }
     if entry.direct_paths().is_empty()
         && !(entry.disk.config().options.persist && entry.disk.is_on_file())
     {
         entry.mend_link(Vec::new);
         return erase(daemon, entry);
     }
-    entry.set_ring(None);
+    entry.drop_rings(|_| true);
     entry.mend_link(Vec::new);
     Ok(entry.disk.edit(|record| record.has_backstore = false)?)
 }

@@ -16,7 +16,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
     let own = disk.own_bytes(None);
     let used = disk.state().used_bytes();
     let link = entry.link();
-    let ring_problem = entry.ring().and_then(|ring| ring.problem());
+    let ring_problem = entry.rings().iter().find_map(|ring| ring.problem());
     let (state, problem) = match &record.phase {
         Phase::Failed(reason) => ("not-ready", Some(reason.clone())),
         _ if ring_problem.is_some() && entry.direct_paths().is_empty() => {

@@ -8,7 +8,7 @@ use serde_json::{Value, to_value};
 
 use super::context::Daemon;
 use super::{contents, create, faults, media, owners, paths, prune, removal, reports, zones};
-use crate::api::{Connection, Request};
+use crate::api::{Connection, Place, Request};
 use crate::host::Process;
 
 fn client_of(connection: &Connection) -> Result<Process> {
@@ -49,11 +49,16 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
             connection,
             &*entry(&name)?,
             &transport,
-            1,
+            &[Place::ALONE],
         )?)?,
         Request::Detach { name, device } => {
             paths::detach(&*entry(&name)?, device.as_deref()).map(done)?
         }
+        Request::Path {
+            name,
+            device,
+            state,
+        } => paths::set_state(&*entry(&name)?, &device, state).map(done)?,
         Request::Resize { name, size } => paths::resize(&*entry(&name)?, size).map(done)?,
         Request::Delete { what, force } => removal::delete(daemon, &what, force).map(done)?,
         Request::DeleteOwned => {

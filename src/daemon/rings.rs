@@ -58,43 +58,45 @@ pub fn serve(
         Some(Ok(worker)) => (Ok(Arc::new(worker)), Ok(())),
         Some(Err(error)) => (Err(format!("{error:#}")), Err(error)),
     };
-    entry.set_ring(Some(Ring { backstore, worker }));
+    entry.add_ring(Ring { backstore, worker });
     outcome
 }
 
 /// Gives a disk a backstore. TCMU is loaded.
-pub fn create(daemon: &Daemon, entry: &Entry) -> Result<Backstore> {
+pub fn create(daemon: &Daemon, entry: &Entry, port: u16, serial: &str) -> Result<Backstore> {
     let config = entry.disk.config();
+    let name = &lio::alua::port_name(&config.name, port);
     let _tcmu = daemon.tcmu.lock();
     require!(
-        !lio::backstore::is_taken(&daemon.marks.backstore_name(&config.name)),
+        !lio::backstore::is_taken(&daemon.marks.backstore_name(name)),
         AlreadyExists,
-        "another backstore is named {:?}; delete it with targetcli first",
-        config.name
+        "another backstore is named {name:?}; delete it with targetcli first"
     );
     let backstore = lio::backstore::create(
         &daemon.marks,
         &NewBackstore {
-            name: &config.name,
+            name,
             id: &entry.disk.id,
             cfgstring: &config.options.to_cfgstring()?,
             size: config.size,
             block_size: config.block_size,
             timeout_seconds: config.timeout_seconds,
-            serial: &config.own_serial,
+            serial,
         },
     )?;
     serve(daemon, entry, backstore.clone(), None).map(|()| backstore)
 }
 
-/// Undoes `create` while the backstore has no export, and keeps the disk.
-pub fn delete(daemon: &Daemon, entry: &Entry) -> Result<()> {
+/// Undoes `create` for all but the backstores in `kept`, and keeps the disk. They have no export.
+pub fn delete_all_but(daemon: &Daemon, entry: &Entry, kept: &[Backstore]) -> Result<()> {
     let _tcmu = daemon.tcmu.lock();
-    let Some(backstore) = entry.backstore() else {
-        return Ok(());
-    };
-    // First, or after a kill the next daemon would take the disk for one that was deleted with its backstore.
-    entry.disk.edit(|record| record.has_backstore = false)?;
-    entry.set_ring(None);
-    lio::backstore::delete(&backstore.folder())
+    let mut made = entry.backstores();
+    made.retain(|backstore| !kept.contains(backstore));
+    if kept.is_empty() && !made.is_empty() {
+        // First, or after a kill the next daemon would take the disk for one that was deleted with its backstore.
+        entry.disk.edit(|record| record.has_backstore = false)?;
+    }
+    entry.drop_rings(|backstore| made.contains(backstore));
+    made.iter()
+        .try_for_each(|backstore| lio::backstore::delete(&backstore.folder()))
 }

@@ -46,7 +46,7 @@ soak_leftovers() {
   compgen -G '/dev/disk/by-id/tcmu-mem*'
   compgen -G '*.sock'
   for instance in "${INSTANCES[@]}"; do compgen -G "$instance/store/*"; done
-  pgrep --list-full --runstates D,R,S,T 'tcmu-mem|perl|qemu-io|soak-job'
+  pgrep --full --list-full --runstates D,R,S,T 'tcmu-mem|perl|qemu-io|soak-job'
 }
 
 soak_has_left_nothing() { [[ -z $(soak_leftovers || true) ]]; }

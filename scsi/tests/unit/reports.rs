@@ -189,6 +189,22 @@ fn log_pages_show_the_stores_counters() {
 }
 
 #[test]
+fn each_port_group_has_its_state_and_its_port() {
+    let mut rig = Rig::new();
+    let groups = [(1, 0x2, true), (0x102, 0x0, false)];
+    let groups = groups.map(|(id, state, altered)| scsi::PortGroup::new(id, state, altered));
+    rig.unit.set_port_groups(0x102, groups.to_vec());
+    assert_eq!(
+        rig.ask("a3 0a 00000000 00000100 00 00"),
+        Ok(hex(
+            "00000018 02 8f 0001 00 02 00 01 00000001  00 8f 0102 00 00 00 01 00000102"
+        ))
+    );
+    let identification = rig.ask("12 01 83 0100 00").unwrap();
+    assert!(identification.ends_with(&hex("01 14 0004 00000102  01 15 0004 00000102")));
+}
+
+#[test]
 fn port_groups_and_defect_lists_have_the_standard_layout() {
     let mut rig = Rig::new();
     assert_eq!(

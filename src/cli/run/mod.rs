@@ -11,12 +11,10 @@ use nix::unistd::geteuid;
 use self::keeper::{KILL_TIMEOUT, Keeper, Side};
 use super::args::RunArgs;
 use super::connect::client;
-use super::create::create;
+use super::create::{Disks, create_each};
 use super::output::warn;
 use super::status::BadUsage;
-use crate::api::{
-    self, DiskOrSnapshot, DiskSpec, Error, Origin, PROTOCOL, Request, Source, parse_serial, require,
-};
+use crate::api::{self, DiskSpec, Error, Origin, PROTOCOL, Request, require};
 use crate::host::{Account, BlockDevice, access, descendants, random_hex, sys};
 
 /// As shells report a command that is not there, and one that cannot run.
@@ -24,12 +22,6 @@ const NOT_FOUND: u8 = 127;
 const CANNOT_RUN: u8 = 126;
 /// How many daemons may die under one request, which could be what kills them.
 const MOST_RESTARTS: u32 = 3;
-
-#[derive(Default)]
-struct Disks {
-    names: Vec<String>,
-    paths: Vec<String>,
-}
 
 pub fn run(arguments: RunArgs) -> Result<ExitCode> {
     let mut model = arguments
@@ -49,7 +41,7 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
         );
     }
     let mut disks = Disks::default();
-    let status = make_disks(&model, arguments.count, &mut disks)
+    let status = make_disks(&model, arguments.count * arguments.disk.disks(), &mut disks)
         .and_then(|()| prepare(&arguments, account.as_ref(), &disks))
         .and_then(|command| supervise(&keeper, command));
     if disks.names.is_empty() {
@@ -130,36 +122,6 @@ fn make_disks(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
         }
         create_each(model, count, disks)
     })
-}
-
-fn create_each(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
-    for number in 1..=count {
-        let mut spec = model.clone();
-        if count > 1 {
-            spec.name = format!("{}-{number}", model.name);
-            // With one serial, multipath would take them for one disk.
-            spec.options.serial = spec
-                .options
-                .serial
-                .map(|serial| parse_serial(&format!("{serial}-{number}")))
-                .transpose()
-                .context("bad --serial")?;
-        }
-        // An image is read once, since a pipe allows no more, and the disks share its memory.
-        if let Some(first) = disks.names.first().filter(|_| model.options.from.is_some()) {
-            (spec.options.from, spec.source) = (
-                None,
-                Source::Clone(DiskOrSnapshot {
-                    name: first.clone(),
-                    tag: None,
-                }),
-            );
-        }
-        let name = spec.name.clone();
-        disks.paths.extend(create(spec)?);
-        disks.names.push(name);
-    }
-    Ok(())
 }
 
 /// Our `/dev` need not be the daemon's.

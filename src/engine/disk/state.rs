@@ -35,8 +35,10 @@ pub struct Runtime {
     pub deleted: bool,
     /// Page caches are being written out before a rollback, and rules let those writes pass.
     pub draining: bool,
-    /// For the SCSI unit to take and report.
-    attentions: Vec<Attention>,
+    /// For each SCSI unit to take and report: the latest of each kind, numbered in order from 1.
+    attentions: Vec<(Attention, u64)>,
+    /// The last that any unit has taken. A new unit starts after it.
+    attentions_taken: u64,
     /// Likewise: a CD-ROM's button has been pressed.
     pub eject_requested: bool,
     pub trace: Option<Arc<Trace>>,
@@ -151,18 +153,36 @@ impl State {
         }
     }
 
+    fn attentions_raised(&self) -> u64 {
+        self.runtime
+            .attentions
+            .last()
+            .map_or(0, |&(_, number)| number)
+    }
+
     pub fn raise(&mut self, attention: Attention) {
-        if !self.runtime.attentions.contains(&attention) {
-            self.runtime.attentions.push(attention);
-        }
+        let number = self.attentions_raised() + 1;
+        self.runtime
+            .attentions
+            .retain(|&(earlier, _)| earlier != attention);
+        self.runtime.attentions.push((attention, number));
     }
 
-    pub fn has_attentions(&self) -> bool {
-        !self.runtime.attentions.is_empty()
+    pub fn attentions_taken(&self) -> u64 {
+        self.runtime.attentions_taken
     }
 
-    pub fn take_attentions(&mut self) -> Vec<Attention> {
-        std::mem::take(&mut self.runtime.attentions)
+    pub fn has_attentions_after(&self, seen: u64) -> bool {
+        self.attentions_raised() > seen
+    }
+
+    /// Those after `seen`, which it moves on.
+    pub fn take_attentions(&mut self, seen: &mut u64) -> Vec<Attention> {
+        let earlier = std::mem::replace(seen, self.attentions_raised());
+        self.runtime.attentions_taken = *seen;
+        let all = self.runtime.attentions.iter();
+        all.filter_map(|&(attention, number)| (number > earlier).then_some(attention))
+            .collect()
     }
 
     pub fn is_eject_requested(&self) -> bool {

@@ -1,6 +1,5 @@
 //! Making and removing `user:mem` backstores, and the mark that ties one to its store.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -90,10 +89,14 @@ fn user_backstores() -> impl Iterator<Item = PathBuf> {
     hbas.flat_map(entries).filter(|path| path.is_dir())
 }
 
-/// The folder of every marked backstore, enabled or not, by its disk's id.
-pub fn marked() -> HashMap<String, PathBuf> {
-    user_backstores()
-        .filter_map(|folder| Some((mark_of(&folder)?.id, folder)))
+/// Every marked backstore, enabled or not: its disk's id and its folder.
+pub fn marked() -> impl Iterator<Item = (String, PathBuf)> {
+    user_backstores().filter_map(|folder| Some((mark_of(&folder)?.id, folder)))
+}
+
+pub fn marked_with(id: &str) -> Vec<PathBuf> {
+    marked()
+        .filter_map(|(disk, folder)| (disk == id).then_some(folder))
         .collect()
 }
 
@@ -105,7 +108,7 @@ pub fn is_taken(name: &str) -> bool {
 }
 
 pub struct NewBackstore<'a> {
-    /// The disk's.
+    /// Without the instance's tag.
     pub name: &'a str,
     /// What to mark it with.
     pub id: &'a str,

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use uio::CORE;
 
-use super::{LunLink, TARGET, iscsi, loopback, remove};
+use super::{LunLink, TARGET, alua, iscsi, loopback, remove};
+use crate::api::PathState;
 use crate::host::{BlockDevice, Marks, entries, file_name, read_attribute, write_attribute};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -63,7 +64,7 @@ impl Export {
         self.group.join(format!("lun/lun_{}", self.lun))
     }
 
-    fn target(&self) -> &Path {
+    pub(super) fn target(&self) -> &Path {
         self.group.parent().expect("a group is in a target")
     }
 
@@ -134,6 +135,39 @@ impl Export {
                 .find(logged_in)
                 .map(|acl| file_name(&acl))
         })
+    }
+
+    /// The file that stands for its cable, with what it holds when that is out and in.
+    fn cable(&self) -> (PathBuf, [&'static str; 2]) {
+        match &*self.transport() {
+            "loop" => (self.group.join("transport_status"), ["offline", "online"]),
+            _ => (self.group.join("enable"), ["0", "1"]),
+        }
+    }
+
+    fn is_down(&self) -> bool {
+        let (file, [out, _]) = self.cable();
+        read_attribute(file).as_deref() == Some(out)
+    }
+
+    pub fn shares_cable_with(&self, other: &Export) -> bool {
+        self.group == other.group
+    }
+
+    /// The initiator keeps its device, whose commands fail until the cable is back.
+    pub fn set_cable(&self, plugged: bool) -> Result<()> {
+        let (file, words) = self.cable();
+        if plugged == self.is_down() {
+            write_attribute(file, words[usize::from(plugged)])?;
+        }
+        Ok(())
+    }
+
+    pub fn state(&self) -> Option<PathState> {
+        if self.is_down() {
+            return Some(PathState::Down);
+        }
+        PathState::of_access_state(alua::state(&self.backstore)?)
     }
 
     /// Makes the local device fail its I/O at once, as if its cable were pulled.

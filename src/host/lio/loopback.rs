@@ -1,11 +1,14 @@
-//! A path to a backstore through tcm_loop: a SCSI host of its own with one LUN.
+//! A path to a backstore through tcm_loop: a LUN, as a rule on a SCSI host of its own.
 
 use std::path::Path;
 
 use anyhow::Result;
 
 use super::{Export, LunLink, fabric, make_first_free, make_folder};
-use crate::host::{Marks, file_name, load_module, random_hex, read_attribute, write_attribute};
+use crate::api::Place;
+use crate::host::{
+    Marks, entries, file_name, load_module, random_hex, read_attribute, write_attribute,
+};
 
 pub const FABRIC: &str = "loopback";
 /// LIO's company id, as targetcli insists, and three digits by which we know our own targets: those of
@@ -20,13 +23,20 @@ fn nexus_of(tag: &str) -> String {
 pub(super) fn is_made_by(target: &Path, marks: &Marks) -> bool {
     match marks.tag() {
         None => file_name(target).starts_with(WWN_PREFIXES[0]),
-        Some(tag) => read_attribute(target.join("tpgt_1/nexus")) == Some(nexus_of(tag)),
+        Some(tag) => entries(target)
+            .iter()
+            .any(|group| read_attribute(group.join("nexus")) == Some(nexus_of(tag))),
     }
 }
 
 /// Returns once the kernel has scanned the LUN, which needs the backstore to be served. The block device
-/// follows a moment later. On failure nothing is left.
-pub fn export(marks: &Marks, backstore: &Path) -> Result<Export> {
+/// follows a moment later. On failure nothing is left. A place that is not on a new host is on that of `previous`.
+pub fn export(
+    marks: &Marks,
+    backstore: &Path,
+    place: Place,
+    previous: Option<&Export>,
+) -> Result<Export> {
     let fabric = fabric(FABRIC, "tcm_loop", "tcm_loop")?;
     load_module("sd_mod", "SCSI disk driver")?;
     let wwn = || {
@@ -36,18 +46,24 @@ pub fn export(marks: &Marks, backstore: &Path) -> Result<Export> {
             random_hex(6)
         )
     };
-    let target = make_first_free(std::iter::repeat_with(|| fabric.join(wwn())))?;
+    // To LIO a host is a target, and a target one of its portal groups.
+    let host = match previous.filter(|_| !place.on_new_host) {
+        Some(previous) => previous.target().to_owned(),
+        None => make_first_free(std::iter::repeat_with(|| fabric.join(wwn())))?,
+    };
     let export = Export {
         backstore: backstore.to_owned(),
-        group: target.join("tpgt_1"),
-        lun: 0,
+        group: host.join(format!("tpgt_{}", place.target)),
+        lun: place.lun.into(),
     };
     let set_up = || {
-        make_folder(&export.group)?;
-        write_attribute(
-            export.group.join("nexus"),
-            &marks.tag().map_or_else(wwn, nexus_of),
-        )?;
+        if !export.group.exists() {
+            make_folder(&export.group)?;
+            write_attribute(
+                export.group.join("nexus"),
+                &marks.tag().map_or_else(wwn, nexus_of),
+            )?;
+        }
         make_folder(&export.lun_folder())?;
         LunLink::change(backstore.to_owned(), export.lun_folder().join("disk"), true)
     };

@@ -1,5 +1,6 @@
 //! LIO's configfs, driven directly: backstores, and their exports through tcm_loop and iSCSI.
 
+pub mod alua;
 pub mod backstore;
 mod export;
 pub mod iscsi;

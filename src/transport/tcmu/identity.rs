@@ -1,12 +1,15 @@
 //! What a backstore's attributes add to a disk's configuration. An administrator can change them at any time
 //! before the export, so they are read when they are needed.
 
+use std::path::Path;
 use std::time::Duration;
 
-use scsi::Identity;
+use scsi::{Identity, PortGroup};
 use uio::Backstore;
 
 use crate::engine::Config;
+use crate::host::file_name;
+use crate::host::lio::{self, alua};
 
 const VENDOR: &str = "TCMU-MEM";
 const PRODUCT: &str = "RAM disk";
@@ -55,6 +58,32 @@ pub fn identity(config: &Config, backstore: Option<&Backstore>) -> Identity {
             .or_else(serial)
             .unwrap_or_else(|| config.own_serial.clone()),
     }
+}
+
+/// The number of the backstore's own port group, and the states that LIO enforces on all of the disk's.
+pub fn port_groups(config: &Config, backstore: &Backstore) -> (u16, Vec<PortGroup>) {
+    let group = |id, folder: &Path| {
+        PortGroup::new(
+            id,
+            alua::state(folder).unwrap_or(0),
+            alua::was_altered(folder),
+        )
+    };
+    let own = backstore.folder();
+    if !config.options.model.alua {
+        return (0, vec![group(0, &own)]);
+    }
+    let port = |folder: &Path| alua::split_port(&file_name(folder)).1;
+    let all = lio::backstore::mark_of(&own).map_or_else(
+        || vec![own.clone()],
+        |mark| lio::backstore::marked_with(&mark.id),
+    );
+    let mut groups: Vec<_> = all
+        .iter()
+        .map(|folder| group(port(folder), folder))
+        .collect();
+    groups.sort_by_key(|group| group.id);
+    (port(&own), groups)
 }
 
 #[cold]

@@ -13,6 +13,8 @@ use crate::engine::{
 };
 
 const INQUIRY: u8 = 0x12;
+/// REPORT TARGET PORT GROUPS is one of its actions.
+const MAINTENANCE_IN: u8 = 0xa3;
 /// A batch ends once it has moved this much, so that short commands do not wait for a run of long ones.
 const BATCH_BYTES: u64 = 8 << 20;
 
@@ -197,7 +199,7 @@ impl<'a> Port<'a> {
         command: &Command,
     ) -> Result<u64, Corruption> {
         self.target.catch_up(session);
-        if command.cdb()[0] == INQUIRY {
+        if matches!(command.cdb()[0], INQUIRY | MAINTENANCE_IN) {
             self.target.reread_identity(session);
         }
         let request = match self

@@ -3,7 +3,7 @@
 use scsi::{Attention, Config, Health, SelfTest, Sense, Settings, Tray, Unit};
 use uio::{Backstore, SENSE_LEN};
 
-use super::identity::identity;
+use super::identity::{identity, port_groups};
 use super::model::model_of;
 use super::translate::sense_of;
 use crate::engine::{Disk, Failure, Operation, Session};
@@ -21,6 +21,7 @@ pub struct Target {
     recorded_settings: u32,
     recorded_tray: Tray,
     recorded_self_tests: Vec<SelfTest>,
+    seen_attentions: u64,
     seen_revision: u64,
     /// The same while the disk is plain, so that one comparison chooses the fast path.
     pub plain_revision: u64,
@@ -56,6 +57,7 @@ impl Target {
             recorded_settings: 0,
             recorded_tray: Tray::default(),
             recorded_self_tests: Vec::new(),
+            seen_attentions: disk.state().attentions_taken(),
             seen_revision: UNSEEN,
             plain_revision: UNSEEN,
         }
@@ -68,6 +70,10 @@ impl Target {
     pub fn reread_identity(&mut self, session: &Session) {
         self.unit
             .set_identity(identity(session.state().config(), self.backstore.as_ref()));
+        if let Some(backstore) = &self.backstore {
+            let (own, groups) = port_groups(session.state().config(), backstore);
+            self.unit.set_port_groups(own, groups);
+        }
     }
 
     /// Brings the unit up to date with the disk.
@@ -76,8 +82,11 @@ impl Target {
             return;
         }
         let mut powered_on = false;
-        if session.state().has_attentions() {
-            for attention in session.exclusive().take_attentions() {
+        if session.state().has_attentions_after(self.seen_attentions) {
+            for attention in session
+                .exclusive()
+                .take_attentions(&mut self.seen_attentions)
+            {
                 powered_on |= attention == Attention::PowerOn;
                 self.unit.raise(attention);
             }
