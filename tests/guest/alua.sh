@@ -104,7 +104,7 @@ load_goes_by() { # DEVICE OTHER
   (($(commands_on "$1") > used && $(commands_on "$2") == idle))
 }
 
-# marks: timeout=240
+# marks: long timeout=240
 test_multipathd_follows_a_path_through_standby_and_back() {
   local map
   modprobe -a dm-multipath dm-service-time scsi_dh_alua

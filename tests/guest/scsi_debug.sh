@@ -64,11 +64,11 @@ test_more_devices_are_scsi_debugs() {
     zbc=host-managed 'ptype=0x14 dev_size_mb=50 zone_size_mb=4 zone_max_open=3 zone_nr_conv=0 sector_size=4096'
 }
 
-addresses() { lsscsi --brief | awk -F '[][:]' '{ print $3 ":" $4 ":" $5 }' | xargs; }
+addresses() { printf '%s\n' /sys/class/scsi_disk/* | cut -d: -f2- | xargs; }
 count_distinct() { sort -u | wc -l; }
 wwids() { cat /sys/block/sd*/device/wwid; }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_hosts_targets_and_luns_share_a_store_and_outlive_a_kill() {
   local disks disk sum
   start_daemon
