@@ -141,8 +141,8 @@ pub struct Model {
     /// Give each path a state of its own; reservations then do not span paths
     #[arg(long)]
     pub alua: bool,
-    /// Each SCSI path is a logical unit with a serial of its own, as scsi_debug's LUNs are.
-    #[arg(skip)]
+    /// Make each SCSI path a logical unit with a serial of its own, as scsi_debug's LUNs are
+    #[arg(long)]
     pub multi_lun: bool,
 }
 
