@@ -37,6 +37,8 @@ pub enum Effect {
     Offline,
     /// GOOD status and half of a read, with a residual
     Short,
+    /// TASK SET FULL status
+    QueueFull,
 }
 
 impl Effect {
@@ -44,6 +46,7 @@ impl Effect {
     pub const fn feature(self) -> Option<&'static str> {
         match self {
             Effect::Short => Some("fault-short"),
+            Effect::QueueFull => Some("fault-queue-full"),
             _ => None,
         }
     }
@@ -193,7 +196,10 @@ impl Rule {
 
     /// Whether it may keep a request waiting.
     pub fn can_hold(&self) -> bool {
-        matches!(self.kind, Effect::Delay | Effect::Hang | Effect::Busy)
+        matches!(
+            self.kind,
+            Effect::Delay | Effect::Hang | Effect::Busy | Effect::QueueFull
+        )
     }
 
     pub fn strikes(&self) -> On {

@@ -147,6 +147,8 @@ pub enum Failure {
     NoMedium,
     /// It did not run, and may be sent again.
     Busy,
+    /// The same, and the client should send fewer at once.
+    QueueFull,
     /// It was held for as long as it may be.
     TimedOut,
     /// It was held, and its client has given it up or its path is going.

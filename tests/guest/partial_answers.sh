@@ -30,3 +30,29 @@ test_a_short_read_through_ublk() {
   # A newer kernel takes the reply as whole, which it is.
   check_short_reads "$(tcmu-mem create d --from data --via ublk)" "$([[ $KERNEL == 6.12 ]] && echo 7 || echo 1)"
 }
+
+queue_depth() { cat "/sys/block/${1##*/}/device/queue_depth"; } # DEVICE
+queue_is_under() { (($(queue_depth "$1") < $2)); }              # DEVICE DEPTH
+
+# marks: one-cpu
+test_a_full_queue_is_told_and_outlasted() {
+  local disk depth rule
+  make_blocks data
+  disk=$(unwatched "$(tcmu-mem create d --size 4M)")
+  rule=$(tcmu-mem fault add d queue-full --on write --count 3)
+  block_write "$disk" 1 data
+  has_hits d "$rule" 3
+  assert_block "$disk" 1 data
+
+  # Linux shortens its queue for TASK SET FULL, and not for BUSY.
+  depth=$(queue_depth "$disk")
+  rule=$(tcmu-mem fault add d queue-full --lba 1)
+  assert_block "$disk" 1 data &
+  wait_until 20 queue_is_under "$disk" "$depth"
+  tcmu-mem fault clear d "$rule"
+  wait $!
+
+  rule=$(tcmu-mem fault add d queue-full --lba 6000 --count 2)
+  qemu-io -f raw -c 'read 3072000 512' "$(tcmu-mem attach d --via nbd --listen ./d.sock)"
+  has_hits d "$rule" 2
+}

@@ -67,13 +67,16 @@ impl<'a> Buffer<'a> {
     pub fn finish(self, status: Status) -> Completion {
         if self.remaining == 0 || status == Status::CheckCondition {
             return Completion {
-                status,
+                status: status as u8,
                 read_len: 0,
             };
         }
         let read_len = (self.command.len - self.remaining) as u32;
         zero(self.region, self.current, self.later);
-        Completion { status, read_len }
+        Completion {
+            status: status as u8,
+            read_len,
+        }
     }
 
     /// As [`finish`](Self::finish), but the reply is the first `len` bytes, however many were taken, and
@@ -90,8 +93,18 @@ impl<'a> Buffer<'a> {
         }
         zero(rest.region, rest.current, rest.later);
         Completion {
-            status,
+            status: status as u8,
             read_len: len as u32,
+        }
+    }
+
+    /// As [`Buffer::finish`] with [`Status::Busy`], but the status is TASK SET FULL: try again, and send
+    /// fewer commands at once.
+    #[cold]
+    pub fn finish_task_set_full(self) -> Completion {
+        Completion {
+            status: 0x28,
+            ..self.finish(Status::Busy)
         }
     }
 }

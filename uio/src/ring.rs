@@ -84,7 +84,7 @@ pub enum Status {
 /// Proof that a command's buffer is fit for the initiator to see, from [`Buffer::finish`].
 #[derive(Debug)]
 pub struct Completion {
-    pub(crate) status: Status,
+    pub(crate) status: u8,
     /// Zero for the kernel's default: no data with a CHECK CONDITION, and otherwise the whole buffer.
     pub(crate) read_len: u32,
 }
@@ -347,9 +347,9 @@ impl Ring {
         } else {
             header::FLAG_READ_LEN
         };
-        entry[response::STATUS] = completion.status as u8;
+        entry[response::STATUS] = completion.status;
         entry[response::READ_LEN..][..4].copy_from_slice(&completion.read_len.to_ne_bytes());
-        if completion.status == Status::CheckCondition {
+        if completion.status == Status::CheckCondition as u8 {
             entry[response::SENSE..].copy_from_slice(sense);
         }
         self.publish_tail(if self.outstanding.is_empty() {

@@ -156,6 +156,7 @@ impl Active {
                 Distortion::Report(sense)
             }
             Effect::Busy => return Verdict::Fail(Failure::Busy),
+            Effect::QueueFull => return Verdict::Fail(Failure::QueueFull),
             Effect::Offline => return Verdict::Fail(Failure::Sense(Sense::OFFLINE)),
             Effect::Delay | Effect::Hang => {
                 return Verdict::Hold(Hold {

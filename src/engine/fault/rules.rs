@@ -45,7 +45,11 @@ impl Active {
     fn rank(&self) -> u8 {
         match self.rule.kind {
             Effect::Error if self.only_reports() => 3,
-            Effect::BadSector | Effect::Error | Effect::Busy | Effect::Offline => 0,
+            Effect::BadSector
+            | Effect::Error
+            | Effect::Busy
+            | Effect::QueueFull
+            | Effect::Offline => 0,
             Effect::Hang => 1,
             Effect::Corrupt | Effect::LostWrite | Effect::Short => 2,
             Effect::Delay => 4,

@@ -158,7 +158,7 @@ macro_rules! choices {
 choices! {
     Cache { None, Volatile }
     Origin { Clone, Image, Run }
-    Effect { BadSector, Error, Busy, Delay, Hang, Corrupt, LostWrite, Offline, Short }
+    Effect { BadSector, Error, Busy, Delay, Hang, Corrupt, LostWrite, Offline, Short, QueueFull }
     On { Read, Write, Flush, Any }
     Keep { None, Random }
 }

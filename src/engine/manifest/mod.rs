@@ -206,6 +206,7 @@ impl Description for Manifest {
             PADDED_IDENTITY,
             HEALTH,
             Effect::Short.feature().unwrap(),
+            Effect::QueueFull.feature().unwrap(),
         ];
         let mut all = [""; Model::KEYS.len() + OTHERS.len()];
         let (keys, rest) = all.split_at_mut(Model::KEYS.len());

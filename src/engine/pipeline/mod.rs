@@ -200,7 +200,7 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
             Some(wait) => wait,
             None => match judge(session, &request).unwrap_or_else(Verdict::Fail) {
                 Verdict::Hold(hold) => new_wait(session, responder).for_rule(hold),
-                Verdict::Fail(Failure::Busy) if !R::CAN_SAY_BUSY => {
+                Verdict::Fail(Failure::Busy | Failure::QueueFull) if !R::CAN_SAY_BUSY => {
                     new_wait(session, responder).for_retry()
                 }
                 Verdict::Fail(failure) => {

@@ -293,6 +293,13 @@ impl Responder for Port<'_> {
             Outcome::Recovered(sense) => {
                 self.complete(command, Status::CheckCondition, Some(sense), used)
             }
+            Outcome::Failed {
+                failure: Failure::QueueFull,
+                ..
+            } => {
+                let completion = self.ring.buffer(command).finish_task_set_full();
+                self.ring.complete(command, completion, &self.target.sense)
+            }
             Outcome::Failed { done, failure } => {
                 let sense = sense_of(failure, request.operation);
                 let status = sense.map_or(Status::Busy, |_| Status::CheckCondition);

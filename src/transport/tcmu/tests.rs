@@ -125,6 +125,16 @@ fn a_warm_disk_allocates_nothing() {
 }
 
 #[test]
+fn a_full_queue_runs_nothing_and_shows_no_stale_byte() {
+    let mut bench = Bench::new();
+    bench.test.add_rule("queue-full --count 2");
+    assert_eq!(bench.ask(&cdb(WRITE, 0, 1), &[7; 512], &[512]).status, 0x28);
+    let reply = bench.ask(&cdb(READ, 0, 1), &[], &[512]);
+    assert!(reply.status == 0x28 && !reply.data.contains(&STALE));
+    assert_eq!(bench.first_byte(), 0);
+}
+
+#[test]
 fn a_batch_is_bounded() {
     let mut bench = Bench::new();
     for _ in 0..40 {

@@ -28,10 +28,10 @@ pub fn request_of(plan: Plan) -> Request {
     }
 }
 
-/// None for BUSY, which has no sense data.
+/// None for BUSY and TASK SET FULL, which have no sense data.
 pub fn sense_of(failure: Failure, operation: Operation) -> Option<Sense> {
     Some(match failure {
-        Failure::Busy => return None,
+        Failure::Busy | Failure::QueueFull => return None,
         Failure::OutOfRange => Sense::LBA_OUT_OF_RANGE,
         Failure::ReadOnly => Sense::WRITE_PROTECTED,
         Failure::NoSpace => Sense::SPACE_ALLOCATION_FAILED,
