@@ -37,6 +37,8 @@ pub struct Model {
     pub device_type: DeviceType,
     /// The medium can be locked, ejected and loaded.
     pub removable: bool,
+    /// On a fixed disk, take the commands that lock, load and eject a medium, and do nothing.
+    pub ignores_eject: bool,
     /// Report [`Health`](crate::Health), and run and log self-tests.
     pub smart: bool,
     /// What the serial number page shows, if not the serial that the identifiers are made from.
@@ -72,6 +74,7 @@ impl Default for Model {
         Model {
             device_type: DeviceType::Disk,
             removable: false,
+            ignores_eject: false,
             smart: false,
             shown_serial: None,
             lowest_aligned: 0,

@@ -131,7 +131,7 @@ impl Op {
                 !config.is_cdrom()
             }
             ReportZones | OpenZone | CloseZone | FinishZone | ResetZone => config.is_zoned(),
-            PreventAllow => config.model.removable,
+            PreventAllow => config.model.removable || config.model.ignores_eject,
             Unmap => config.thin && config.model.unmap,
             WriteAtomic | CompareAndWrite | OrWrite => config.atomic,
             ExtendedCopy | CopyStatus | CopyParameters => config.atomic,

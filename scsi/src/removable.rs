@@ -42,7 +42,7 @@ impl Unit {
     }
 
     pub(crate) fn prevent_allow(&mut self, command: &Command) {
-        self.tray.locked = command.cdb[4] & 1 != 0;
+        self.tray.locked = self.config.model.removable && command.cdb[4] & 1 != 0;
     }
 
     /// Flushes before a stop, a standby or an eject, and then keeps running. The command carries no
@@ -58,7 +58,8 @@ impl Unit {
         const NO_FLUSH: u8 = 0x04;
 
         let (flags, removable) = (command.cdb[4], self.config.model.removable);
-        let moves_medium = flags >> 4 == 0 && flags & LOEJ != 0;
+        let heeds_loej = removable || !self.config.model.ignores_eject;
+        let moves_medium = heeds_loej && flags >> 4 == 0 && flags & LOEJ != 0;
         let powers_down = match flags >> 4 {
             0x0 if moves_medium && !removable => return Err(Sense::bad_cdb(4)),
             0x0 => flags & START == 0,

@@ -198,7 +198,7 @@ mod tests {
             model: Model::default(),
         };
         let every_key = "rev=1%20;lowest-aligned=7;io-min=4K;io-opt=none;max-transfer=4608;\
-            discard=unmap+write-same-10;dg=1M;da=512;dm=1G;dz=no;wm=33553920;removable;type=cdrom;\
+            discard=unmap+write-same-10;dg=1M;da=512;dm=1G;dz=no;wm=33553920;removable;ie;type=cdrom;\
             zoned=8M;zone-conventional=2;zone-max-open=3;alua;multi-lun";
         let kinds = Options {
             vendor: Some(String::new()),

@@ -125,6 +125,9 @@ pub struct Model {
     /// Have a medium that can be locked, ejected and changed
     #[arg(long)]
     pub removable: bool,
+    /// Let commands to eject a fixed disk succeed and do nothing, as scsi_debug does
+    #[arg(long)]
+    pub ignore_eject: bool,
     /// The kind of SCSI device [default: disk]
     #[arg(long = "type", value_name = "TYPE")]
     #[serde(rename = "type")]
@@ -237,6 +240,7 @@ keys! {
     }
     switches {
         removable: "removable", "rm";
+        ignore_eject: "ignore-eject", "ie";
         alua: "alua", "al";
         multi_lun: "multi-lun", "ml";
     }

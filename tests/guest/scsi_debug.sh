@@ -107,6 +107,8 @@ test_the_stand_ins_load_list_and_unload() {
   assert_matches "$(lsmod)" $'\ntcm_loop .*\nscsi_debug '
   assert_eq "$(</sys/block/sda/size) $(</sys/block/sda/device/vendor)" "$((9 << 11)) a \$b    "
   [[ ! -e /sys/module/scsi_debug ]] || fail 'the real module is loaded'
+  eject --force /dev/sda
+  head -c 1 /dev/sda >/dev/null
   modprobe -rn scsi_debug
   assert_refused 'in use' rmmod scsi_debug 3</dev/sda
   modprobe brd rd_nr=1

@@ -49,7 +49,9 @@ test_util_linux() {
   local files
   tar -xf "$PREPARED/util-linux.tar"
   mapfile -t files < <(grep -rl ts_scsi_debug_init "$PWD/tests/ts" | sort)
-  assert_suite_passes util_linux_test 20 "${files[@]}"
+  install uuidgen /usr/local/bin/
+  modprobe loop
+  assert_suite_passes util_linux_test 22 "${files[@]}"
 }
 
 # marks: long 6.12 one-cpu spoils timeout=500
@@ -58,5 +60,5 @@ test_parted() {
   tar -xf "$PREPARED/parted.tar"
   mapfile -t files < <(grep -l scsi_debug_setup_ tests/t[0-9]*.sh)
   modprobe -a dm-mod md-mod
-  assert_suite_passes parted_test 15 "${files[@]}"
+  assert_suite_passes parted_test 18 "${files[@]}"
 }

@@ -101,6 +101,8 @@ package_of() { # MANAGER TOOL
     *:mke2fs | *:mkfs.ext4) echo e2fsprogs ;;
     *:mkfs.xfs) echo xfsprogs ;;
     *:debugfs) echo e2fsprogs ;;
+    apt-get:*/blkid.h) echo libblkid-dev ;;
+    *:*/blkid.h) echo libblkid-devel ;;
     apt-get:*/uuid.h) echo uuid-dev ;;
     *:*/uuid.h) echo libuuid-devel ;;
     *:dpkg-deb) echo dpkg ;;

@@ -290,6 +290,7 @@ impl ScsiDebug {
         let model = Model {
             revision: given.text("inq_rev")?.or(Some("0191".into())),
             removable: given.switch("removable")?,
+            ignore_eject: true,
             device_type: cdrom.then_some(DeviceType::Cdrom),
             multi_lun: hosts * u64::from(layout.targets * layout.luns) > 1,
             ..if zoned { zones.or(&limits) } else { limits }

@@ -17,6 +17,7 @@ pub fn model_of(config: &Config) -> Model {
         None => DeviceType::Disk,
     };
     (model.removable, model.smart) = (options.removable, true);
+    model.ignores_eject = options.ignore_eject;
     model.shown_serial = config.options.serial.clone();
     model.lowest_aligned = options.lowest_aligned.unwrap_or(0) as u16;
     model.least_transfer_blocks = options.io_min.map(|size| blocks(size) as u16);
