@@ -54,12 +54,12 @@ def await_memory(rig: Rig, most_kib: int) -> None:
     wait_for("the memory to come back", lambda: daemon_memory(rig) <= most_kib)
 
 
-def free_a_gibibyte(rig: Rig, via: str, how: str) -> float:
+def longest_read_while_freeing(rig: Rig, via: str, how: str, size: int = GIB) -> float:
     with ExitStack() as undo:
         disk = rig.create(undo, GIB, "--via", via)
         name, device, empty = str(disk.name), rig.private_node(disk.device), daemon_memory(rig)
         rig.tcmu_mem("snapshot", name, "empty")
-        fio.fill([device])
+        fio.fill([device], size)
         if how == "delete":
             # A deleted disk has no reader, so it is a snapshot that holds the data and goes.
             rig.tcmu_mem("snapshot", name, "full")
@@ -82,8 +82,15 @@ def stalls(rig: Rig, plan: Plan) -> Iterator[Cost]:
     rig.use_daemon(Daemon())
     for via in "loop", "ublk":
         for how in "discard", "delete", "rollback":
-            waits = [free_a_gibibyte(rig, via, how) for _ in range(plan.rounds or 1)]
+            waits = [longest_read_while_freeing(rig, via, how) for _ in range(plan.rounds or 1)]
             yield cost(plan, f"longest read during a {how} of 1 GiB, --via {via}", time_unit(plan), waits, 10)
+
+
+def small_rollback(rig: Rig, plan: Plan) -> Iterator[Cost]:
+    """What a rollback costs a reader whatever it frees: Linux and udev look at the disk again."""
+    rig.use_daemon(Daemon())
+    waits = [longest_read_while_freeing(rig, "loop", "rollback", MIB) for _ in range(plan.rounds or 5)]
+    yield cost(plan, "longest read during a rollback of 1 MiB, --via loop", time_unit(plan), waits)
 
 
 def fill_and_free(rig: Rig, size: int, figures: dict[str, list[float]]) -> None:

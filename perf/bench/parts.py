@@ -12,6 +12,7 @@ COSTS: dict[str, tuple[Callable[[Rig, Plan], Iterator[Cost]], str]] = {
     "creation": (costs.creation, "wall"),
     "snapshots": (costs.snapshots, "icount"),
     "stalls": (freeing.stalls, "icount"),
+    "small-rollback": (freeing.small_rollback, "icount"),
     "growth": (freeing.growth, "icount"),
     "life": (life.life, "icount"),
 }
