@@ -10,7 +10,7 @@ use scsi::StoreError;
 
 use super::garbage::{DeadNode, Garbage, drop_reference};
 use super::mapping::{HUGE_PAGES, ZEROS};
-use super::pool::Pool;
+use super::pool::{Pool, Punched};
 use super::{HOLE, Page};
 
 /// Small pages allocated ahead of need, so that first writes share their system calls.
@@ -224,7 +224,7 @@ impl<'a> Allocator<'a> {
 
     /// Gives back unreferenced pages that were found when the pool was opened.
     pub fn punch(&mut self, pages: Range<Page>) {
-        if !pages.is_empty() && self.pool.punch(&pages) {
+        if !pages.is_empty() && self.pool.punch(&pages) != Punched::Failed {
             self.add_hole(pages);
         }
     }
@@ -248,9 +248,12 @@ impl<'a> Allocator<'a> {
         }
     }
 
-    /// Takes back garbage that is now holes, of which `counted` pages were still in use.
-    pub fn take_back(mut self, holes: Vec<Range<Page>>, counted: u64) {
+    /// Takes back garbage, of which `counted` pages were still in use. What the kernel has `kept` is offered to
+    /// it again in the next collection.
+    pub fn take_back(mut self, holes: Vec<Range<Page>>, kept: Vec<Page>, counted: u64) {
         holes.into_iter().for_each(|hole| self.add_hole(hole));
+        self.free.trimming |= !kept.is_empty();
+        self.free.recycled.extend(kept);
         self.free.in_use -= counted;
     }
 

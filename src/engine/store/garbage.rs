@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::mapping::{HUGE_PAGES, Mapping};
-use super::pool::Pool;
+use super::pool::{Pool, Punched};
 use super::{Budget, HOLE, Page, lock};
 
 /// Pages that are freed within this time of each other share their system calls, or are used again first.
@@ -99,12 +99,17 @@ fn collect_from(pool: &Arc<Pool>) {
     for group in groups.0.into_values() {
         let refund = counted.min(group.len() as u64);
         counted -= refund;
-        let mut holes = runs_of(group);
-        holes.retain(|run| {
+        let (mut holes, mut kept) = (Vec::new(), Vec::new());
+        for run in runs_of(group) {
             take_turns();
-            pool.punch(run)
-        });
-        pool.allocator().take_back(holes, refund);
+            // What has kept this huge page whole is not likely to be gone by the next run.
+            match kept.is_empty().then(|| pool.punch(&run)) {
+                Some(Punched::Freed) => holes.push(run),
+                Some(Punched::Zeroed) | None => kept.extend(run),
+                Some(Punched::Failed) => {}
+            }
+        }
+        pool.allocator().take_back(holes, kept, refund);
     }
 }
 

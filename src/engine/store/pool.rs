@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use byteorder::{ByteOrder, LittleEndian};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
-use nix::unistd::{Whence, lseek64};
+use nix::unistd::{SysconfVar, Whence, lseek64, sysconf};
 
 use super::allocator::{Allocator, FreePages};
 use super::mapping::Mapping;
@@ -17,7 +17,15 @@ use super::{Budget, FORMAT, PAGE_SIZE, Page, lock, step};
 
 pub const FILE_NAME: &str = "pool";
 const MAGIC: &[u8; 8] = b"tcmu-mem";
-const PUNCH_ATTEMPTS: usize = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Punched {
+    Freed,
+    /// They still have their memory. A huge page cannot be split while a page fault or a socket refers to it.
+    Zeroed,
+    /// They may hold their old bytes, so they are never used again.
+    Failed,
+}
 
 pub struct Pool {
     pub map: Mapping,
@@ -82,22 +90,21 @@ impl Pool {
         self.map.collapse(pages.clone())
     }
 
-    /// Gives unreferenced pages back to the kernel. False if that fails, and they may hold their old bytes.
-    pub fn punch(&self, pages: &Range<Page>) -> bool {
+    /// Gives unreferenced pages back to the kernel.
+    pub fn punch(&self, pages: &Range<Page>) -> Punched {
         let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        // A huge page cannot be split while another thread faults on it, and the kernel then only zeroes its part.
-        for _ in 0..PUNCH_ATTEMPTS {
-            if let Err(error) = self.fallocate(mode, pages) {
-                log::warn!("cannot free {} pages of the store: {error}", pages.len());
-                return false;
-            }
-            let data = lseek64(&self.file, position(pages.start), Whence::SeekData);
-            if !data.is_ok_and(|data| data < position(pages.end)) {
-                break;
-            }
-            std::thread::yield_now();
+        if let Err(error) = self.fallocate(mode, pages) {
+            log::warn!("cannot free {} pages of the store: {error}", pages.len());
+            return Punched::Failed;
         }
-        true
+        let data = lseek64(&self.file, position(pages.start), Whence::SeekData);
+        // A kernel whose pages are larger than ours never frees a part of one.
+        let has_our_pages = || sysconf(SysconfVar::PAGE_SIZE) == Ok(Some(PAGE_SIZE as _));
+        if data.is_ok_and(|data| data < position(pages.end)) && has_our_pages() {
+            Punched::Zeroed
+        } else {
+            Punched::Freed
+        }
     }
 }
 

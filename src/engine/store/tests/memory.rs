@@ -2,7 +2,10 @@
 
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
+
+use nix::sys::sendfile::sendfile64;
 
 use super::{bytes, reopen, saved_volume, scratch};
 use crate::engine::store::{MAX_SIZE, PAGE_SIZE, Volume};
@@ -12,6 +15,18 @@ const MIB: u64 = 1 << 20;
 
 fn allocated_pages(volume: &Volume) -> u64 {
     volume.pool.file.metadata().unwrap().blocks() * 512 / PAGE_SIZE
+}
+
+fn await_no_spare_page(volume: &Volume) {
+    let (wanted, began) = (volume.used_bytes() / PAGE_SIZE + 2, Instant::now());
+    while allocated_pages(volume) != wanted {
+        assert!(
+            began.elapsed() < Duration::from_secs(20),
+            "{} pages for {wanted}",
+            allocated_pages(volume)
+        );
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// Fills the first so many mebibytes with one byte.
@@ -66,13 +81,26 @@ fn scattered_discards_split_huge_pages_and_need_nobody_to_wait_for_them() {
     for offset in (0..16 * MIB).step_by(8192) {
         volume.discard(offset, PAGE_SIZE).unwrap();
     }
-    let (wanted, began) = (volume.used_bytes() / PAGE_SIZE + 2, Instant::now());
-    while allocated_pages(&volume) != wanted {
-        assert!(began.elapsed() < Duration::from_secs(60));
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    await_no_spare_page(&volume);
     let pair = [[0; 4096], [7; 4096]].concat();
     assert!(bytes(&volume, 0, 16 << 20) == pair.repeat(2048));
+}
+
+/// A socket that refers to a part of a huge page keeps it whole, as a page fault does for a moment.
+#[test]
+fn a_huge_page_that_cannot_be_split_now_is_split_later() {
+    let folder = scratch();
+    let (store, mut volume) = saved_volume(folder.path(), 1 << 30);
+    fill(&mut volume, 16, 7);
+    let (sender, receiver) = UnixStream::pair().unwrap();
+    let frozen = volume.freeze(MAX_SIZE);
+    let (pool, ranges) = frozen.locate(9 * MIB, 1);
+    sendfile64(&sender, pool, Some(&mut (ranges[0].start as i64)), 1).unwrap();
+    frozen.release();
+    volume.discard(9 * MIB + PAGE_SIZE, 64 * PAGE_SIZE).unwrap();
+    store.budget.collect_garbage();
+    drop((sender, receiver));
+    await_no_spare_page(&volume);
 }
 
 #[test]
