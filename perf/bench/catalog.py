@@ -58,6 +58,7 @@ JOBS = [
         "first-4k", "4 KiB random writes to an empty disk, depth 64", "--rw=randwrite --bs=4k --iodepth=64", on="empty"
     ),
     Job("first-1M", "1 MiB sequential writes to an empty disk, depth 8", "--rw=write --bs=1M --iodepth=8", on="empty"),
+    Job("overwrite", "4 KiB random writes, depth 64, 3 jobs", "--rw=randwrite --bs=4k --iodepth=64 --numjobs=3"),
     Job("flush", "a 4 KiB random write and a flush, in turn", FSYNC),
     Job(
         "ext4-fsync", "the same to a file on ext4, through the page cache", f"{FSYNC} --direct=0 --size=40M", on="ext4"
@@ -81,6 +82,7 @@ SUBJECTS = [
     Subject("scsi_debug", "scsi_debug with delay=0", disks.scsi_debug),
     Subject("ublk", "tcmu-mem through ublk", disks.ours("--via", "ublk"), Daemon()),
     Subject("volatile", "ublk with --cache volatile", disks.ours("--via", "ublk", "--cache", "volatile"), Daemon()),
+    Subject("record", "tcmu-mem with --record", disks.ours("--record"), Daemon()),
     Subject("one-rule", "ublk with a rule that no request meets", disks.with_a_rule("--via", "ublk"), Daemon()),
     Subject("libublk", "libublk's ramdisk example", disks.libublk),
     Subject("libublk-tuned", "libublk with our device settings", disks.tuned(disks.libublk, nomerges="2", iostats="0")),
@@ -108,6 +110,7 @@ COMPARISONS = {
     ),
     "first-writes": Comparison((OURS, "runner", "ublk", "loop"), ("first-4k", "first-1M")),
     "flushes": Comparison(("ublk", "volatile"), ("flush", "ext4-fsync"), ("icount",)),
+    "recording": Comparison((OURS, "record"), ("first-4k", "first-1M", "overwrite"), ("icount",)),
     "rules": Comparison(("ublk", "one-rule"), MAIN_JOBS, ("icount",)),
     "workloads": Comparison(
         (OURS, "runner", "ramdisk:xfs,iscsi"), ("xfs", "iscsi", "disks-1", "disks-2", "disks-8", "quiet")
@@ -130,6 +133,7 @@ TARGETS = [
     Target("icount", OURS, "runner", "first-1M", 1.8),
     Target("icount", "ublk", "loop", "first-4k", 0.9),
     Target("icount", "ublk", "loop", "first-1M", 1.5),
+    *(Target("icount", "record", OURS, job, 1 / 1.15) for job in ("first-4k", "first-1M", "overwrite")),
     Target("icount", "volatile", "ublk", "flush", 1 / 2.5),
     *(Target("icount", "one-rule", "ublk", job, 1 / 1.03) for job in MAIN_JOBS),
     Target("wall", OURS, "ramdisk", "deep", 1),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from . import costs, freeing, life
+from . import costs, crash, freeing, life
 from .plan import Cost, Plan
 from .rig import Rig
 
@@ -14,5 +14,6 @@ COSTS: dict[str, tuple[Callable[[Rig, Plan], Iterator[Cost]], str]] = {
     "stalls": (freeing.stalls, "icount"),
     "small-rollback": (freeing.small_rollback, "icount"),
     "growth": (freeing.growth, "icount"),
+    "crash": (crash.crash_costs, "icount"),
     "life": (life.life, "icount"),
 }

@@ -10,6 +10,8 @@ pub const MAX_SIZE: u64 = 1 << 50;
 pub const MAX_DISKS: usize = 1000;
 pub const MAX_SNAPSHOTS: usize = 1000;
 pub const MAX_ZONES: u64 = 1 << 20;
+pub const MAX_LOG_ENTRIES: u64 = 1_000_000;
+pub const MAX_MARK_LEN: usize = 1000;
 pub const MAX_RULES: usize = 100;
 pub const MAX_NAME_LEN: usize = 64;
 /// Paths from one `create`.

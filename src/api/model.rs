@@ -147,6 +147,9 @@ pub struct Model {
     /// Make each SCSI path a logical unit with a serial of its own, as scsi_debug's LUNs are
     #[arg(long)]
     pub multi_lun: bool,
+    /// Keep a log of every write, discard, flush and mark, with its data
+    #[arg(long)]
+    pub record: bool,
 }
 
 fn parse_revision(text: &str) -> Result<String> {
@@ -243,6 +246,7 @@ keys! {
         ignore_eject: "ignore-eject", "ie";
         alua: "alua", "al";
         multi_lun: "multi-lun", "ml";
+        record: "record", "rc";
     }
 }
 
@@ -288,6 +292,11 @@ impl Model {
         self.revision.as_deref().map(parse_revision).transpose()?;
         self.validate_sizes(block_size.into())?;
         self.validate_zones(physical.into())?;
+        require!(
+            !self.record || self.zoned.is_none() && !self.is_removable(),
+            Invalid,
+            "a zoned or removable disk cannot record; leave zoned, removable or type out"
+        );
         require!(
             !self.is_cdrom() || matches!(block_size, 512 | CD_BLOCK_SIZE),
             Invalid,

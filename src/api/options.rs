@@ -80,7 +80,8 @@ pub struct Options {
 
 impl Options {
     pub fn is_volatile(&self) -> bool {
-        self.cache == Some(Cache::Volatile)
+        // Without a write cache Linux would send neither flushes nor FUA.
+        self.cache == Some(Cache::Volatile) || self.model.record
     }
 
     pub fn validate(&self, block_size: u32) -> Result<()> {
@@ -98,6 +99,11 @@ impl Options {
             !self.allow_erase || self.model.zoned.is_none() && !self.model.is_cdrom(),
             Invalid,
             "a CD-ROM or a zoned disk has no command for allow-erase to allow; leave it out"
+        );
+        require!(
+            !self.model.record || self.cache != Some(Cache::None),
+            Invalid,
+            "a disk that records has a write cache; leave cache out"
         );
         self.model.validate(block_size, physical)
     }

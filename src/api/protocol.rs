@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
-//! | 3 | `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, and the fault kinds after `offline` |
+//! | 3 | The log's requests, `Diff`, `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, and the fault kinds after `offline` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::error::{Error, Result, error, require};
 use super::health::HealthChange;
 use super::limits::MAX_DURATION;
+use super::log::{Point, parse_mark};
 use super::ports::PathState;
 use super::power::Cut;
 use super::rule::Rule;
@@ -111,6 +112,27 @@ pub enum Request {
         name: String,
         tag: String,
     },
+    Log {
+        name: String,
+    },
+    /// Empties the log, which then starts from the disk as it is.
+    RestartLog {
+        name: String,
+    },
+    Mark {
+        name: String,
+        text: String,
+    },
+    /// Makes a clone of `source` read as a point in its log. The reply is a digest of those bytes.
+    Replay {
+        source: String,
+        name: String,
+        point: Point,
+    },
+    Diff {
+        one: DiskOrSnapshot,
+        other: DiskOrSnapshot,
+    },
     Rollback {
         name: String,
         tag: String,
@@ -170,8 +192,13 @@ impl Request {
             }
             Request::FaultAdd { rule, .. } if rule.kind.feature().is_some() => 3,
             Request::Eject { .. } | Request::Insert { .. } | Request::Health { .. } => 3,
-            Request::Create(spec) if spec.layout.is_some() => 3,
-            Request::Path { .. } => 3,
+            Request::Create(spec) if spec.layout.is_some() || spec.point.is_some() => 3,
+            Request::Path { .. }
+            | Request::Log { .. }
+            | Request::RestartLog { .. }
+            | Request::Mark { .. }
+            | Request::Replay { .. }
+            | Request::Diff { .. } => 3,
             Request::Create(spec) if spec.options.persist => 2,
             Request::GrantOwned { .. } | Request::KeepOwned => 2,
             _ => FIRST_PROTOCOL,
@@ -183,6 +210,7 @@ impl Request {
         match self {
             Request::Create(spec) => spec.validate(),
             Request::Attach { transport, .. } => transport.validate(),
+            Request::Mark { text, .. } => parse_mark(text).map(drop),
             Request::Snapshot { tag, .. } => parse_name(tag).map(drop),
             Request::FaultAdd { rule, .. } => rule.validate(),
             Request::PowerCut { cut, .. } => cut.validate(),

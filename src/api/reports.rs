@@ -45,6 +45,9 @@ pub struct DiskReport {
     pub rotational: bool,
     pub allow_erase: bool,
     pub cache: Cache,
+    /// Memory that its log refers to. Some of that is in `shared` too.
+    #[serde(default)]
+    pub log_bytes: u64,
     #[serde(default)]
     pub persist: bool,
     /// Its sizes and counts are null unless they were given.

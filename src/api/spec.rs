@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Result, require};
 use super::limits::{MAX_DURATION, MAX_NAME_LEN, MAX_PATHS, MAX_RULES};
+use super::log::Point;
 use super::model::Model;
 use super::options::Options;
 use super::ports::{Layout, Place};
@@ -65,6 +66,9 @@ pub struct DiskSpec {
     pub options: Options,
     #[serde(rename = "contents")]
     pub source: Source,
+    /// Of a clone: the point in its source's log that it starts from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub point: Option<Point>,
     #[serde(rename = "way")]
     pub transport: Transport,
     /// With a layout, the number of hosts.
@@ -133,6 +137,12 @@ impl DiskSpec {
         self.size
             .map(|size| options.capacity(size, block_size))
             .transpose()?;
+        require!(
+            self.point.is_none()
+                || matches!(&self.source, Source::Clone(source) if source.tag.is_none()),
+            Invalid,
+            "--at names a point in a disk's log, and a snapshot has none; leave @TAG out"
+        );
         if let Some(layout) = self.layout {
             layout.validate(self.paths)?;
             require!(

@@ -37,11 +37,16 @@ const VERSION_2: &[&str] = &[
 ];
 const VERSION_3: &[&str] = &[
     r#"{"Path":{"name":"d","device":"sda","state":"non-optimized"}}"#,
+    r#"{"Log":{"name":"d"}}"#,
+    r#"{"RestartLog":{"name":"d"}}"#,
+    r#"{"Mark":{"name":"d","text":"t"}}"#,
+    r#"{"Replay":{"source":"s","name":"d","point":{"at":2,"lost":[{"entry":1,"part":[0,512]}]}}}"#,
+    r#"{"Diff":{"one":{"name":"d","tag":null},"other":{"name":"d","tag":"t"}}}"#,
     r#"{"Eject":{"name":"d","force":true}}"#,
     r#"{"Insert":{"name":"d","image":false}}"#,
     r#"{"Health":{"name":"d","change":{"set":{"temperature":40,"predict_failure":true,"fail_self_test":false},"reset":false}}}"#,
     r#"{"FaultAdd":{"name":"d","rule":{"kind":"short","on":null,"lba":null,"after":0,"count":null,"chance":null,"seed":0,"sense":null,"delay":null}}}"#,
-    r#"{"Create":{"name":"d","size":512,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"model":{"revision":null,"lowest_aligned":7,"io_min":null,"io_opt":0,"max_transfer":null,"discard":{"unmap":true,"write_same_16":false,"write_same_10":false},"discard_granularity":null,"discard_alignment":null,"discard_max":null,"discard_zeroes":false,"write_same_max":null,"removable":true,"ignore_eject":false,"type":"disk","zoned":null,"zone_conventional":null,"zone_max_open":null,"alua":false,"multi_lun":false},"origin":null},"contents":"Empty","way":"Loop","paths":1,"faults":[],"owned":false}}"#,
+    r#"{"Create":{"name":"d","size":512,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"model":{"revision":null,"lowest_aligned":7,"io_min":null,"io_opt":0,"max_transfer":null,"discard":{"unmap":true,"write_same_16":false,"write_same_10":false},"discard_granularity":null,"discard_alignment":null,"discard_max":null,"discard_zeroes":false,"write_same_max":null,"removable":true,"ignore_eject":false,"type":"disk","zoned":null,"zone_conventional":null,"zone_max_open":null,"alua":false,"multi_lun":false,"record":false},"origin":null},"contents":"Empty","way":"Loop","paths":1,"faults":[],"owned":false}}"#,
 ];
 
 /// What the daemon makes of these lines, and what it sends after its greeting if it then warns and fails.

@@ -10,10 +10,11 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
 use super::scsi_debug::ScsiDebug;
 use crate::api::limits::{MAX_NBD_SOCKETS, MAX_PATHS};
 use crate::api::{
-    DiskOrSnapshot, HealthChange, Keep, NbdAddress, Options, PathState, Rule, Settings,
-    parse_block_size, parse_iqn, parse_name, parse_portal, parse_seconds, parse_size,
+    DiskOrSnapshot, HealthChange, Keep, Lost, NbdAddress, Options, PathState, Rule, Settings,
+    parse_block_size, parse_iqn, parse_mark, parse_name, parse_portal, parse_seconds, parse_size,
     parse_timeout,
 };
+use crate::host::Filesystem;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -24,6 +25,13 @@ Examples:
 Sizes are binary: 512M, 1g, 1.5GiB. Durations: 50us, 10ms, 2s.
 TCMU_MEM_DIR=FOLDER chooses an instance of your own, which needs no root.
 Exit status: 0 on success, 1 on failure, 2 on bad usage.";
+
+const CRASH_EXAMPLE: &str = "\
+Example:
+  tcmu-mem crash --setup 'echo old >$MNT/file' --run 'echo new >$MNT/file' --check 'test -s $MNT/file'
+
+Commands go to sh -c, with $DISK and $MNT.
+Exit status: 0 if every state passed, 1 if one failed, 2 on bad usage, 3 if nothing was tested.";
 
 /// Real SCSI disks in RAM
 #[derive(Parser)]
@@ -102,8 +110,36 @@ pub enum Command {
         #[arg(value_parser = parse_name)]
         new: String,
         #[command(flatten)]
+        point: PointArgs,
+        #[command(flatten)]
         disk: DiskArgs,
         #[arg(long, help = DISK_AS_JSON)]
+        json: bool,
+    },
+    /// Record a program, and check the states that a power cut could have left
+    #[command(after_help = CRASH_EXAMPLE)]
+    Crash(Box<CrashArgs>),
+    /// Note in a recording disk's log that this much was promised
+    Mark {
+        #[arg(value_parser = parse_mark, allow_hyphen_values = true)]
+        text: String,
+        /// The disk [default: $DISK_NAME]
+        #[arg(long, value_name = "NAME")]
+        disk: Option<String>,
+    },
+    /// List a recording disk's writes, discards, flushes and marks
+    Log {
+        name: String,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Show the ranges in which two disks or snapshots differ
+    Diff {
+        #[arg(value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse)]
+        one: DiskOrSnapshot,
+        #[arg(value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse)]
+        other: DiskOrSnapshot,
+        #[arg(long, help = JSON)]
         json: bool,
     },
     /// Return a disk that is not mounted to a snapshot
@@ -320,4 +356,64 @@ pub struct TraceArgs {
     pub svg: Option<PathBuf>,
     #[arg(long, help = JSON)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct PointArgs {
+    /// The state as of this entry of the log, or of this mark
+    #[arg(long, value_name = "N|MARK")]
+    pub at: Option<String>,
+    /// Without these writes; N:OFFSET+LENGTH is some bytes of one
+    #[arg(long = "drop", value_name = "N,…", value_delimiter = ',', requires = "at", value_parser = Lost::parse)]
+    pub lost: Vec<Lost>,
+}
+
+#[derive(Args)]
+pub struct CrashArgs {
+    /// The filesystem that is made and mounted at $MNT
+    #[arg(long, default_value = "ext4")]
+    pub fs: Filesystem,
+    /// Options for each mount
+    #[arg(long, value_name = "OPTIONS")]
+    pub mount_options: Option<String>,
+    /// Prepares the disk; all that it writes is durable before --run
+    #[arg(long, value_name = "COMMAND")]
+    pub setup: Option<OsString>,
+    /// The program under test; `tcmu-mem mark TEXT` in it says that this much was promised
+    #[arg(long, value_name = "COMMAND")]
+    pub run: OsString,
+    /// Judges a state by its exit status; the file $MARKS has the marks made before that crash
+    #[arg(long, value_name = "COMMAND")]
+    pub check: OsString,
+    /// How long a check may take before it counts as hung
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_seconds)]
+    pub check_timeout: Duration,
+    /// The most states to check
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(1..))]
+    pub states: u64,
+    /// Decides which subsets of the writes are tried
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// States to check at once [default: one for each CPU, at most 4]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
+    pub jobs: Option<u16>,
+    /// Write the smallest failing state as an image
+    #[arg(long, value_name = "FILE")]
+    pub save: Option<PathBuf>,
+    /// Leave the smallest failing state as a disk
+    #[arg(long)]
+    pub keep: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Write a JUnit report
+    #[arg(long, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
+    #[command(flatten)]
+    pub point: PointArgs,
+    #[command(
+        flatten,
+        next_help_heading = "The disk, by default 512M with 4096-byte blocks"
+    )]
+    pub disk: DiskArgs,
 }

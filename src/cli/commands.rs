@@ -11,7 +11,7 @@ use super::connect::{ask, client};
 use super::output::{print_lines, warn};
 use super::scsi_debug::stand_ins;
 use super::status::BadUsage;
-use super::{create, doctor, drive, list, run, save, stats, trace};
+use super::{crash, create, doctor, drive, list, log, run, save, stats, trace};
 use crate::api::{
     Cut, DiskOrSnapshot, Instance, Keep, Request, Settings, error, refuse, usage_line,
 };
@@ -51,6 +51,7 @@ pub fn main(in_process: &InProcess) -> Result<ExitCode> {
 fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
     match command {
         Command::Run(arguments) => return run::run(arguments),
+        Command::Crash(arguments) => return crash::crash(*arguments),
         Command::Doctor {
             json,
             bus_policy: false,
@@ -59,13 +60,24 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
             bus_policy: true, ..
         } => print_lines(BUS_POLICY.lines())?,
         Command::Serve(settings) => (in_process.serve)(&settings)?,
-        Command::Create { name, disk, json } => create::create_and_print(&disk, name, None, json)?,
+        Command::Create { name, disk, json } => {
+            create::create_and_print(&disk.describe(name, None)?, disk.disks(), json)?
+        }
         Command::Clone {
             source,
             new,
+            point,
             disk,
             json,
-        } => create::create_and_print(&disk, new, Some(source), json)?,
+        } => {
+            let mut spec = disk.describe(new, Some(source.clone()))?;
+            spec.point = point.find(&source.name)?;
+            spec.validate().map_err(BadUsage)?;
+            create::create_and_print(&spec, disk.disks(), json)?
+        }
+        Command::Mark { text, disk } => log::mark(text, disk)?,
+        Command::Log { name, json } => log::show(&name, json)?,
+        Command::Diff { one, other, json } => log::diff(one, other, json)?,
         Command::List { json } => list::disks(json)?,
         Command::Attach {
             name,

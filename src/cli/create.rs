@@ -103,6 +103,7 @@ impl DiskArgs {
             transport: self.transport.describe()?,
             paths: self.paths,
             layout: None,
+            point: None,
             faults: self.faults.clone(),
             owned: false,
         };
@@ -170,14 +171,9 @@ pub fn create_each(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()
 }
 
 /// Makes all of the disks or none.
-pub fn create_and_print(
-    arguments: &DiskArgs,
-    name: String,
-    source: Option<DiskOrSnapshot>,
-    json: bool,
-) -> Result<()> {
-    let (model, mut disks) = (arguments.describe(name, source)?, Disks::default());
-    if let Err(error) = create_each(&model, arguments.disks(), &mut disks) {
+pub fn create_and_print(model: &DiskSpec, count: u16, json: bool) -> Result<()> {
+    let mut disks = Disks::default();
+    if let Err(error) = create_each(model, count, &mut disks) {
         for name in disks.names {
             let what = DiskOrSnapshot { name, tag: None };
             client()?

@@ -3,10 +3,12 @@
 mod args;
 mod commands;
 mod connect;
+mod crash;
 mod create;
 mod doctor;
 mod drive;
 mod list;
+mod log;
 mod output;
 mod run;
 mod save;

@@ -91,12 +91,23 @@ pub fn print_table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>
 }
 
 /// It shows only on a terminal.
-pub fn progress_bar(doing: &'static str) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes} {binary_bytes_per_sec}")
-            .expect("a valid template");
+fn bar(doing: &'static str, template: &str) -> ProgressBar {
     ProgressBar::no_length()
-        .with_style(style)
+        .with_style(ProgressStyle::with_template(template).expect("a valid template"))
         .with_message(doing)
         .with_finish(ProgressFinish::AndClear)
+}
+
+/// Of bytes.
+pub fn progress_bar(doing: &'static str) -> ProgressBar {
+    bar(
+        doing,
+        "{msg} {wide_bar} {binary_bytes} {binary_bytes_per_sec}",
+    )
+}
+
+pub fn counter_bar(doing: &'static str, total: u64) -> ProgressBar {
+    let bar = bar(doing, "{msg} {wide_bar} {pos}/{len}");
+    bar.set_length(total);
+    bar
 }

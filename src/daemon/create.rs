@@ -35,7 +35,10 @@ fn begin(daemon: &Daemon, spec: &DiskSpec, client: Process) -> Result<Arc<Entry>
     let disk = match &spec.source {
         Source::Clone(source) => {
             let parent = daemon.registry.disk(&source.name)?;
-            let frozen = parent.freeze(source.tag.as_deref())?;
+            let frozen = match &spec.point {
+                Some(point) => parent.freeze_at(point)?,
+                None => parent.freeze(source.tag.as_deref())?,
+            };
             let record = unfinished(parent.config().of_clone(spec, frozen.size)?, client)?;
             parent.make_clone(&frozen, new_id(), record)?
         }

@@ -3,7 +3,9 @@
 use super::adoption;
 use super::context::Daemon;
 use super::entry::Entry;
-use crate::api::{DiskReport, Model, Result, StatsReport, Status};
+use crate::api::{
+    Cache, Difference, DiskOrSnapshot, DiskReport, Model, Result, StatsReport, Status,
+};
 use crate::engine::Phase;
 use crate::host::lio::Export;
 use crate::transport::tcmu::identity;
@@ -53,7 +55,12 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
         read_only: options.is_read_only(),
         rotational: options.rotational,
         allow_erase: options.allow_erase,
-        cache: options.cache.unwrap_or_default(),
+        cache: if options.is_volatile() {
+            Cache::Volatile
+        } else {
+            Cache::None
+        },
+        log_bytes: disk.state().log_bytes(),
         persist: options.persist,
         model: Model {
             removable: options.model.is_removable(),
@@ -95,6 +102,26 @@ pub fn stats(daemon: &Daemon, name: Option<&str>) -> Result<Vec<StatsReport>> {
         }
     });
     Ok(stats.collect())
+}
+
+pub fn diff(
+    daemon: &Daemon,
+    one: &DiskOrSnapshot,
+    other: &DiskOrSnapshot,
+) -> Result<Vec<Difference>> {
+    let freeze = |what: &DiskOrSnapshot| {
+        daemon
+            .registry
+            .disk(&what.name)?
+            .freeze(what.tag.as_deref())
+    };
+    let ranges = freeze(one)?.differing_ranges(&freeze(other)?).into_iter();
+    Ok(ranges
+        .map(|bytes| Difference {
+            offset: bytes.start,
+            length: bytes.end - bytes.start,
+        })
+        .collect())
 }
 
 pub fn status(daemon: &Daemon) -> Status {

@@ -69,6 +69,17 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         }
         Request::KeepOwned => owners::disown(daemon, client_of(connection)?).map(done)?,
         Request::Snapshot { name, tag } => disk(&name)?.snapshot(&tag).map(done)?,
+        Request::Log { name } => return Ok(connection.reply(Ok(disk(&name)?.log()?))?),
+        Request::RestartLog { name } => disk(&name)?.restart_log().map(done)?,
+        Request::Mark { name, text } => disk(&name)?.mark(text).map(done)?,
+        Request::Replay {
+            source,
+            name,
+            point,
+        } => format!("{:x}", disk(&source)?.replay_onto(&*disk(&name)?, &point)?).into(),
+        Request::Diff { one, other } => {
+            return Ok(connection.reply(Ok(reports::diff(daemon, &one, &other)?))?);
+        }
         Request::Rollback { name, tag } => {
             let entry = entry(&name)?;
             contents::rollback(connection, &entry, &tag)?;

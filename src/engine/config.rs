@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::api::limits::{DEFAULT_TIMEOUT_SECONDS, MAX_SIZE};
-use crate::api::{DiskSpec, Options, Origin, Result, Source, human_size, require};
+use crate::api::{DiskSpec, Model, Options, Origin, Result, Source, human_size, require};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
@@ -58,9 +58,12 @@ impl Config {
             product: own.product.or_else(|| parent.product.clone()),
             rotational: own.rotational || parent.rotational,
             allow_erase: own.allow_erase || parent.allow_erase,
-            cache: own.cache.or(parent.cache),
+            cache: own.cache.or(parent.cache.filter(|_| !own.model.record)),
             origin: own.origin.or(Some(Origin::Clone)),
-            model: own.model.clone().or(&parent.model),
+            model: Model {
+                record: own.model.record,
+                ..own.model.clone().or(&parent.model)
+            },
             ..own
         };
         let block_size = spec.block_size.unwrap_or(self.block_size);

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::{Helper, Task, entries, file_name, nodes, read_attribute, write_attribute};
+use super::{Helper, Task, entries, file_name, nodes, read_attribute, sys, write_attribute};
 
 /// Holds the kernel's name for it, such as `sda`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -126,6 +126,19 @@ impl BlockDevice {
         } else {
             Task::DropPageCaches(paths).run()
         }
+    }
+
+    /// Runs a change to the bytes beneath it, such that its page cache neither writes old ones back nor keeps
+    /// them. It waits in this process, so it is not for the daemon.
+    pub fn while_uncached<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
+        let device = std::fs::File::open(self.path())
+            .with_context(|| format!("cannot open {}", self.path()))?;
+        // udev leaves a locked device alone.
+        device.lock()?;
+        sys::drop_page_cache(&device)?;
+        let outcome = change()?;
+        sys::drop_page_cache(&device)?;
+        Ok(outcome)
     }
 
     /// Its own and its partitions'.

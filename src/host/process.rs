@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -80,10 +81,12 @@ impl Process {
         }
         match read_attribute(file("cmdline"))?.split('\0').nth(1)? {
             "serve" | LAUNCH_ARGUMENT | HELPER_ARGUMENT => Some(Role::Daemon),
-            "run" if read_attribute(file("comm"))?.as_bytes() == KEEPER_NAME.to_bytes() => {
+            "run" | "crash"
+                if read_attribute(file("comm"))?.as_bytes() == KEEPER_NAME.to_bytes() =>
+            {
                 Some(Role::Keeper)
             }
-            "run" => Some(Role::Run),
+            "run" | "crash" => Some(Role::Run),
             _ => None,
         }
     }
@@ -111,23 +114,32 @@ impl Process {
     }
 
     pub fn wait_for_exit(self) {
+        while !self.ends_within(Duration::from_secs(24 * 60 * 60)) {}
+    }
+
+    pub fn ends_within(self, timeout: Duration) -> bool {
         // Opened first and checked second, so that the descriptor is not another process's.
-        let descriptor = sys::pidfd_open(self.pid);
+        let (descriptor, deadline) = (sys::pidfd_open(self.pid), Instant::now() + timeout);
         while self.is_alive() {
-            let exited = descriptor
+            let left = deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() {
+                return false;
+            }
+            let ready = descriptor
                 .as_ref()
                 .map_err(|errno| *errno)
                 .and_then(|descriptor| {
                     poll(
                         &mut [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)],
-                        PollTimeout::NONE,
+                        left.try_into().unwrap_or(PollTimeout::MAX),
                     )
                 });
-            match exited {
-                Ok(_) => return,
-                Err(Errno::EINTR) => {}
-                Err(_) => std::thread::sleep(std::time::Duration::from_secs(1)),
+            match ready {
+                Ok(1..) => break,
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(_) => std::thread::sleep(left.min(Duration::from_millis(100))),
             }
         }
+        true
     }
 }

@@ -17,6 +17,8 @@ const PR_SET_IO_FLUSHER: libc::c_int = 57;
 nix::ioctl_none!(blkrrpart, 0x12, 95);
 nix::ioctl_none!(blkflsbuf, 0x12, 97);
 nix::ioctl_readwrite!(blkreportzone, 0x12, 130, [u64; 2]);
+nix::ioctl_read!(btrfs_start_sync, 0x94, 24, u64);
+nix::ioctl_write_ptr!(btrfs_wait_sync, 0x94, 22, u64);
 
 /// Keeps this thread's allocations, and those of threads that it starts, from waiting for writeback,
 /// which may be to our own disks.
@@ -42,6 +44,15 @@ pub fn drop_page_cache(device: &File) -> nix::Result<()> {
 pub fn reread_partitions(device: &File) -> nix::Result<()> {
     // SAFETY: the request takes no argument.
     unsafe { blkrrpart(device.as_raw_fd()) }.map(drop)
+}
+
+/// Commits btrfs's running transaction, without the writeback that `syncfs` begins with.
+pub fn commit_btrfs(folder: &File) -> nix::Result<()> {
+    let mut transaction = 0;
+    // SAFETY: the kernel writes one number, for which `transaction` has room.
+    unsafe { btrfs_start_sync(folder.as_raw_fd(), &mut transaction) }?;
+    // SAFETY: the kernel reads that number.
+    unsafe { btrfs_wait_sync(folder.as_raw_fd(), &transaction) }.map(drop)
 }
 
 /// Has the kernel ask the device about the zone at this byte.

@@ -160,22 +160,3 @@ test_xfs_keeps_every_synced_file() {
   survive_cuts "$disk"
   xfs_repair -n -m 256 "$disk"
 }
-
-extract_crash_test() { sed -n '/^#!\/bin\/bash$/,/^done$/p' "$PROJECT/docs/faults.md"; }
-
-# marks: long timeout=240
-test_the_manuals_crash_test_passes() {
-  extract_crash_test >crash-test
-  capture bash crash-test
-  assert_matches "$output" 'point 1: returned=no found=old.*point 4: .*returned=yes found=new.passed$'
-  assert_eq "$status" 0
-  assert_fails backstore_path crash
-}
-
-# marks: long
-test_the_manuals_crash_test_catches_a_missing_sync() {
-  # shellcheck disable=SC2016 # the script's own text
-  extract_crash_test | sed 's/sync "$mnt"$/true/' >crash-test
-  assert_fails bash crash-test
-  assert_contains "$output" $'returned=yes found=old\nFAILED'
-}

@@ -52,6 +52,12 @@ scripts!(limits:
     the_disk_after_the_thousandth_is_refused,
     a_thousand_snapshots_come_and_go_without_a_leak,
 );
+scripts!(log:
+    a_clone_is_any_point_of_the_log_even_after_a_kill,
+    a_full_log_refuses_writes_and_stays_whole,
+    crash_finds_a_missing_flush_and_passes_with_it,
+    crash_tells_a_failure_from_no_test,
+);
 scripts!(nbd:
     nbd_clients_agree_with_the_disk,
     snapshots_faults_and_power_cuts_work_and_outlive_a_kill,

@@ -8,13 +8,14 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 use nix::unistd::geteuid;
 
-use self::keeper::{KILL_TIMEOUT, Keeper, Side};
+pub use self::keeper::KILL_TIMEOUT;
+use self::keeper::{Keeper, Side};
 use super::args::RunArgs;
 use super::connect::client;
 use super::create::{Disks, create_each};
 use super::output::warn;
 use super::status::BadUsage;
-use crate::api::{self, DiskSpec, Error, Origin, PROTOCOL, Request, require};
+use crate::api::{self, DiskSpec, Error, Origin, Request, require};
 use crate::host::{Account, BlockDevice, access, descendants, random_hex, sys};
 
 /// As shells report a command that is not there, and one that cannot run.
@@ -29,30 +30,51 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
         .describe(format!("run-{}", random_hex(8)), arguments.clone.clone())?;
     (model.owned, model.options.origin) = (true, Some(Origin::Run));
     let account = arguments.user.as_deref().map(find_account).transpose()?;
+    let ending = Ending {
+        takes_nodes_back: account.is_some() && geteuid().is_root(),
+        keeps_on_failure: arguments.keep_on_failure,
+    };
+    conduct(ending, |disks| {
+        if account.is_some() || arguments.keep_on_failure {
+            require!(
+                client()?.connect_or_start()?.protocol() >= Request::KeepOwned.needs_protocol(),
+                Protocol,
+                "the daemon is of an earlier release, without --user and --keep-on-failure; restart it, which only pauses its disks"
+            );
+        }
+        make_disks(&model, arguments.count * arguments.disk.disks(), disks)?;
+        prepare(&arguments, account.as_ref(), disks)
+    })
+}
+
+/// What becomes of the disks before they are removed, or in place of that.
+#[derive(Default)]
+pub struct Ending {
+    takes_nodes_back: bool,
+    keeps_on_failure: bool,
+}
+
+/// Runs the command that `prepare` returns, and then removes the disks that it has made. This process has one
+/// thread. It returns in two processes, of which the caller's has only the status.
+pub fn conduct(
+    ending: Ending,
+    prepare: impl FnOnce(&mut Disks) -> Result<Command>,
+) -> Result<ExitCode> {
     let keeper = match keeper::split()? {
         Side::Front(status) => return Ok(status.into()),
         Side::Keeper(keeper) => keeper,
     };
-    if account.is_some() || arguments.keep_on_failure {
-        require!(
-            client()?.connect_or_start()?.protocol() == PROTOCOL,
-            Protocol,
-            "the daemon is of an earlier release, without --user and --keep-on-failure; restart it, which only pauses its disks"
-        );
-    }
     let mut disks = Disks::default();
-    let status = make_disks(&model, arguments.count * arguments.disk.disks(), &mut disks)
-        .and_then(|()| prepare(&arguments, account.as_ref(), &disks))
-        .and_then(|command| supervise(&keeper, command));
+    let status = prepare(&mut disks).and_then(|command| supervise(&keeper, command));
     if disks.names.is_empty() {
         return status.map(|_| ExitCode::FAILURE);
     }
     // None of them may write to whichever disk gets these device names next.
     let stuck = descendants::kill_all(&[], KILL_TIMEOUT);
-    if account.is_some() && geteuid().is_root() {
+    if ending.takes_nodes_back {
         set_owner(&disks, 0).unwrap_or_else(|error| warn(&format!("{error:#}")));
     }
-    let finished = if arguments.keep_on_failure && matches!(status, Ok(Some(1..))) {
+    let finished = if ending.keeps_on_failure && matches!(status, Ok(Some(1..))) {
         keep(&disks)
     } else {
         ask_any_daemon(&Request::DeleteOwned).context("cannot remove the disks")
@@ -109,7 +131,7 @@ fn keep(disks: &Disks) -> Result<()> {
     Ok(())
 }
 
-fn make_disks(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
+pub fn make_disks(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
     // A pipe cannot be read a second time.
     let from = model.options.from.as_deref();
     if from.is_some_and(|image| image.as_os_str() == "-" || !image.is_file()) {

@@ -92,6 +92,9 @@ impl Disk {
             if config.options.is_volatile() {
                 state.volume.flush();
             }
+            if config.options.model.record {
+                state.volume.restart_log();
+            }
             state.edit(|record| (record.config, record.phase) = (config, Phase::Ready))?;
             state.reload_zones(None);
             Ok(())
@@ -196,6 +199,7 @@ impl Disk {
     pub fn rollback(&self, tag: &str) -> Result<()> {
         self.change_and_collect(|state| {
             state.require_data()?;
+            state.require_no_log()?;
             let snapshot = state.open_snapshot(tag)?;
             require!(
                 snapshot.size <= state.config().size,

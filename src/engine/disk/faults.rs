@@ -37,6 +37,7 @@ impl Disk {
     pub fn power_cut(&self, cut: Cut) -> Result<()> {
         self.change_and_collect(|state| {
             state.require_data()?;
+            state.require_no_log()?;
             let name = &state.config().name;
             require!(
                 state.config().options.is_volatile(),

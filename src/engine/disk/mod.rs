@@ -6,6 +6,7 @@
 mod contents;
 mod drive;
 mod faults;
+mod log;
 mod session;
 mod state;
 mod zones;

@@ -34,6 +34,8 @@ pub struct Session<'a> {
     tally: Tally,
     /// What the open transaction has changed, on a disk with a volatile cache.
     transaction: Option<Vec<Range<u64>>>,
+    /// The log's length before this batch.
+    log_start: Option<u64>,
 }
 
 impl Disk {
@@ -54,6 +56,7 @@ impl Disk {
             guard: Guard::Shared(state),
             tally: Tally::default(),
             transaction: None,
+            log_start: None,
         }
     }
 }
@@ -95,6 +98,13 @@ impl Session<'_> {
         self.volume_to_change()?;
         let State { zones, volume, .. } = self.exclusive();
         Ok((zones.as_mut().ok_or(StoreError::Failed)?, volume))
+    }
+
+    /// The entries of earlier batches. The initiator has not heard yet of those that this one adds, so a
+    /// flush in it does not cover them.
+    pub(in crate::engine) fn completed_log_entries(&mut self) -> u64 {
+        let len = self.exclusive().volume.log_len();
+        *self.log_start.get_or_insert(len)
     }
 
     pub(in crate::engine) fn cut_power_as_armed(&mut self) {

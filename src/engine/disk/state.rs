@@ -28,7 +28,7 @@ pub struct State {
 pub struct Runtime {
     /// Grows with every change that a queue has to notice, and is never 0.
     revision: u64,
-    /// No outage, fault rule, trace or zones.
+    /// No outage, fault rule, trace, log or zones.
     plain: bool,
     /// Grows with every power cut and rollback, after which no held request may run.
     pub generation: u64,
@@ -74,6 +74,7 @@ impl State {
         if record.phase == Phase::Off && !volume.is_flushed() {
             volume.drop_cache();
         }
+        volume.open_log();
         let mut state = State {
             volume,
             record,
@@ -125,6 +126,10 @@ impl State {
 
     pub fn used_bytes(&self) -> u64 {
         self.volume.used_bytes()
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.volume.log_bytes()
     }
 
     /// Why the disk refuses all I/O, if it does.
@@ -196,11 +201,15 @@ impl State {
     pub(super) fn revise(&mut self) {
         let Config { size, options, .. } = &self.record.config;
         // The tree counts towards a limit, but a limit of the disk's whole size must never refuse a write.
-        self.volume
-            .set_limit(options.limit.filter(|limit| limit < size || *size == 0));
+        self.volume.set_limit(
+            options
+                .limit
+                .filter(|limit| limit < size || *size == 0 || options.model.record),
+        );
         self.runtime.plain = self.outage().is_none()
             && self.record.faults.is_empty()
             && self.runtime.trace.is_none()
+            && !options.model.record
             && options.model.zoned.is_none();
         self.runtime.revision += 1;
     }

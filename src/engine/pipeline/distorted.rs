@@ -22,6 +22,7 @@ pub struct Distorted<'a, 'disk> {
     healed: Vec<Blocks>,
     /// The request has asked for its bytes to be durable.
     pub has_persisted: bool,
+    pub has_flushed: bool,
 }
 
 impl<'disk> Distorted<'_, 'disk> {
@@ -38,6 +39,7 @@ impl<'disk> Distorted<'_, 'disk> {
             is_read,
             healed: Vec::new(),
             has_persisted: false,
+            has_flushed: false,
         };
         let result = execute(&mut medium);
         let outcome = match (distortion, result) {
@@ -181,6 +183,7 @@ impl Store for Distorted<'_, '_> {
     }
 
     fn flush(&mut self) -> Result<(), StoreError> {
+        self.has_flushed = true;
         self.session.flush()
     }
 

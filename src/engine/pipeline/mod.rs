@@ -1,7 +1,7 @@
 //! The one road from a request to its outcome:
 //!
 //! ```text
-//! validate ─► power ─► faults ─► zones ─► store ─► account
+//! validate ─► power ─► faults ─► zones or log ─► store ─► account
 //!                        └─► held ─┘
 //! ```
 //!
@@ -10,6 +10,7 @@
 mod distorted;
 mod held;
 mod medium;
+mod recorded;
 mod single_pages;
 mod zoned;
 #[cfg(test)]
@@ -131,6 +132,11 @@ fn run<R: Responder>(
     if session.state().zones.is_some() {
         return zoned::run(session, responder, ticket, request, distortion)
             .unwrap_or_else(Outcome::from);
+    }
+    if session.state().config().options.model.record
+        && !matches!(request.operation, Operation::Read | Operation::TestReady)
+    {
+        return recorded::run(session, responder, ticket, request, distortion);
     }
     Distorted::run(session, request, distortion, |medium| {
         responder.execute(ticket, request, medium)

@@ -100,7 +100,9 @@ impl<'a> Census<'a> {
         if !self.refer(anchor)? {
             return Err(two_uses());
         }
-        self.enter(self.child(anchor, Root::Flushed as usize), ROOT_LEVEL)?;
+        for root in [Root::Flushed, Root::LogBase, Root::Log] {
+            self.enter(self.child(anchor, root as usize), ROOT_LEVEL)?;
+        }
         self.enter(self.child(anchor, Root::Live as usize), ROOT_LEVEL)
     }
 

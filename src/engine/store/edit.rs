@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use scsi::StoreError;
 
 use super::allocator::Allocator;
-use super::tree::{child, children, count, find, is_own, part_of, span};
-use super::{HOLE, Page, step};
+use super::tree::{ROOT_LEVEL, child, children, count, find, index_at, is_own, part_of, span};
+use super::{HOLE, PAGE_SIZE, Page, step};
 
 /// Edits one tree, and keeps count of the pages that `own` and `clear` add to it and take from it.
 pub struct Editor<'a> {
@@ -76,6 +76,17 @@ impl<'a> Editor<'a> {
         entries
             .iter()
             .try_for_each(|entry| self.own_page(entry, 0).map(drop))
+    }
+
+    /// Makes the data page with this index share `page`, which may be from anywhere in the pool. It does not
+    /// count in `growth`.
+    pub fn link(&mut self, root: &AtomicU32, index: u64, page: Page) -> Result<(), StoreError> {
+        let (map, mut slot) = (&self.allocator.pool.map, root);
+        for level in (1..=ROOT_LEVEL).rev() {
+            slot = &map.node(self.own_page(slot, level)?)[index_at(level, index * PAGE_SIZE)];
+        }
+        self.share(slot, page, 0);
+        Ok(())
     }
 
     /// Makes a range holes.

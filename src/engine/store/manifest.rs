@@ -184,7 +184,7 @@ impl Volume {
         self.manifest = None;
         let snapshots = std::mem::take(&mut self.snapshots);
         let mut editor = self.editor();
-        for root in [Root::Live, Root::Flushed] {
+        for root in [Root::Live, Root::Flushed, Root::LogBase, Root::Log] {
             editor.replace(self.slot(root), HOLE, ROOT_LEVEL);
         }
         snapshots

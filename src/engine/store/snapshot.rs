@@ -35,14 +35,22 @@ impl Snapshot {
 
 /// One instant of a disk, readable without the disk's lock for as long as this is held.
 pub struct Frozen {
-    pool: Arc<Pool>,
-    root: Page,
-    pages: u64,
+    pub(super) pool: Arc<Pool>,
+    pub(super) root: Page,
+    pub(super) pages: u64,
     pub size: u64,
 }
 
 impl Frozen {
-    fn tree(&self) -> Tree<'_> {
+    pub(super) fn share(&self) -> Frozen {
+        self.pool.allocator().retain(self.root);
+        Frozen {
+            pool: self.pool.clone(),
+            ..*self
+        }
+    }
+
+    pub(super) fn tree(&self) -> Tree<'_> {
         Tree {
             map: &self.pool.map,
             root: self.root,
@@ -89,7 +97,7 @@ impl Drop for Frozen {
 }
 
 impl Volume {
-    fn frozen(&self, root: Page, pages: u64, size: u64) -> Frozen {
+    pub(super) fn frozen(&self, root: Page, pages: u64, size: u64) -> Frozen {
         self.pool.allocator().retain(root);
         Frozen {
             pool: self.pool.clone(),

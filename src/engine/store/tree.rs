@@ -149,6 +149,13 @@ impl<'a> Tree<'a> {
         descend(self.map, root, ROOT_LEVEL, level, offset, passes)
     }
 
+    /// The data page with this index, or a hole.
+    #[inline]
+    pub fn page(self, index: u64) -> Page {
+        self.data_page(index * PAGE_SIZE, |page| page != HOLE)
+            .unwrap_or(HOLE)
+    }
+
     /// Calls `visit` with the first page and the bytes of each run of neighbouring pages, or of holes.
     pub fn runs(self, offset: u64, len: usize, mut visit: impl FnMut(Page, usize, Range<usize>)) {
         let mut done = 0;

@@ -18,7 +18,7 @@ use super::mapping::{Direction, Window, ZEROS};
 use super::pool::Pool;
 use super::snapshot::Snapshot;
 use super::tree::{Cost, ROOT_LEVEL, Tree, touched};
-use super::{HOLE, PAGE_SIZE, Page};
+use super::{HOLE, PAGE_SIZE, Page, log};
 
 const PAGE: usize = PAGE_SIZE as usize;
 
@@ -30,6 +30,9 @@ pub(super) enum Root {
     Flushed = 1,
     /// An unfinished transaction, which a restart forgets.
     Shadow = 2,
+    /// Of a disk that records: what it began with, and its log.
+    LogBase = 3,
+    Log = 4,
 }
 
 pub struct Volume {
@@ -43,7 +46,10 @@ pub struct Volume {
     pub(super) pages: u64,
     pub(super) dirty: Dirty,
     pages_before_transaction: u64,
-    limit: u64,
+    pub(super) limit: u64,
+    pub(super) log_end: log::End,
+    /// The log was full, and there was no page left even to note that in.
+    pub(super) log_overflowed: bool,
 }
 
 /// Splits a range of bytes into its whole pages and the ragged ends.
@@ -78,6 +84,8 @@ impl Volume {
             dirty: Dirty::Anywhere,
             pages_before_transaction: 0,
             limit: u64::MAX,
+            log_end: log::End::default(),
+            log_overflowed: false,
         }
     }
 

@@ -1,0 +1,144 @@
+//! What an administrator does with a recording disk's log.
+
+use scsi::StoreError;
+
+use super::{Disk, State};
+use crate::api::{Error, Log, LogEntry, LogKind, Point, Result, error, require};
+use crate::engine::store::{Frozen, Recording};
+
+impl State {
+    fn require_log(&self) -> Result<()> {
+        self.require_data()?;
+        require!(
+            self.config().options.model.record,
+            Invalid,
+            "{:?} keeps no log; create it, or clone it, with --record",
+            self.config().name
+        );
+        Ok(())
+    }
+
+    /// Refuses a change to the bytes that no entry could stand for.
+    pub(super) fn require_no_log(&self) -> Result<()> {
+        require!(
+            !self.config().options.model.record,
+            Invalid,
+            "{:?} is recording, and its log would no longer be true; use 'tcmu-mem clone', with --at for an earlier state",
+            self.config().name
+        );
+        Ok(())
+    }
+}
+
+fn no_room(error: StoreError) -> Error {
+    match error {
+        StoreError::NoSpace => error!(
+            Limit,
+            "the log is full, or the memory is at its limit; raise the disk's --limit or 'serve --limit', or write less"
+        ),
+        StoreError::Failed => error!(System, "the log is damaged"),
+    }
+}
+
+fn check(point: &Point, recording: &Recording) -> Result<()> {
+    let (at, len) = (point.at, recording.len);
+    require!(
+        at <= len,
+        NotFound,
+        "the log has {len} entries, and no entry {at}; 'tcmu-mem log' lists them"
+    );
+    for lost in &point.lost {
+        let write = recording
+            .entry(lost.entry)
+            .filter(|entry| entry.number <= at && entry.changes_data());
+        let is_within = |entry: LogEntry| {
+            let bytes = lost.bytes(&entry);
+            entry.offset <= bytes.start && bytes.end <= entry.bytes().end
+        };
+        require!(
+            write.is_some_and(is_within),
+            Invalid,
+            "{lost} is not a write, or bytes of one, among the first {at} entries; 'tcmu-mem log' lists them"
+        );
+    }
+    Ok(())
+}
+
+impl Disk {
+    fn recording(&self) -> Result<Recording> {
+        let mut state = self.state.write();
+        state.require_log()?;
+        let size = state.config().size;
+        Ok(state.volume.recording(size))
+    }
+
+    pub fn log(&self) -> Result<Log> {
+        let (recording, config) = (self.recording()?, self.config());
+        let entries: Option<_> = (1..=recording.len)
+            .map(|number| recording.entry(number))
+            .collect();
+        Ok(Log {
+            entries: entries.ok_or_else(|| no_room(StoreError::Failed))?,
+            was_full: recording.was_full,
+            physical: config.physical_block_size().into(),
+            alignment: config.options.model.lowest_aligned.unwrap_or(0)
+                * u64::from(config.block_size),
+        })
+    }
+
+    pub fn mark(&self, text: String) -> Result<()> {
+        let mut state = self.state.write();
+        state.require_log()?;
+        let entry = LogEntry {
+            text: Some(text),
+            ..LogEntry::new(LogKind::Mark, 0..0)
+        };
+        let volume = &mut state.volume;
+        let marked = volume
+            .reserve_log(1, 1)
+            .and_then(|()| volume.append_log(&entry));
+        marked
+            .inspect_err(|_| volume.note_log_full())
+            .map_err(no_room)
+    }
+
+    /// All that has been written is durable from now on.
+    pub fn restart_log(&self) -> Result<()> {
+        self.change_and_collect(|state| {
+            state.require_log()?;
+            state.volume.flush();
+            state.volume.restart_log();
+            Ok(())
+        })
+    }
+
+    fn replay(&self, point: &Point) -> Result<(Frozen, Recording)> {
+        let recording = self.recording()?;
+        check(point, &recording)?;
+        Ok((recording.replay(point).map_err(no_room)?, recording))
+    }
+
+    pub fn freeze_at(&self, point: &Point) -> Result<Frozen> {
+        Ok(self.replay(point)?.0)
+    }
+
+    /// Makes a clone of this disk read as a point in the log, which spares its device being made again.
+    /// Returns a digest of those bytes.
+    pub fn replay_onto(&self, clone: &Disk, point: &Point) -> Result<u128> {
+        let (instant, recording) = self.replay(point)?;
+        let is_clone = clone.freeze(None)?.shares_pool_with(&instant);
+        clone.change(|state| {
+            state.require_no_log()?;
+            state.require_data()?;
+            require!(
+                is_clone,
+                Invalid,
+                "{:?} is not a clone of that disk",
+                state.config().name
+            );
+            state.roll_to(&instant);
+            state.runtime.generation += 1;
+            Ok(instant.digest(&recording.base))
+        })
+    }
+}

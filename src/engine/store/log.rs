@@ -1,0 +1,203 @@
+//! A recording disk's log: a tree of entries and their data, beside the tree that the disk began with.
+//!
+//! A write's data is the disk's own pages as that write left them. The log shares them, so it copies nothing.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
+
+use byteorder::{ByteOrder, LittleEndian};
+use scsi::StoreError;
+
+use super::budget::Terms;
+use super::replay::Recording;
+use super::tree::{ROOT_LEVEL, Tree, span, touched};
+use super::volume::{Root, Volume};
+use super::{HOLE, PAGE_SIZE};
+use crate::api::limits::{MAX_LOG_ENTRIES, MAX_MARK_LEN, MAX_SIZE};
+use crate::api::{LogEntry, LogKind};
+
+const ENTRY_LEN: u64 = 32;
+/// The place of entry 0 holds this byte.
+const WAS_FULL: u64 = 0;
+const FIRST_DATA_PAGE: u64 = span(2);
+/// An entry's kind is its place in here, from 1.
+const KINDS: [LogKind; 5] = [
+    LogKind::Write,
+    LogKind::Zero,
+    LogKind::Discard,
+    LogKind::Flush,
+    LogKind::Mark,
+];
+const KIND_AT: usize = 31;
+const FLAGS_AT: usize = 30;
+const FUA: u8 = 1;
+const ATOMIC: u8 = 2;
+
+/// Where the log ends. A restart finds that from the entries.
+#[derive(Clone, Copy, Default)]
+pub(super) struct End {
+    pub entries: u64,
+    pub data_pages: u64,
+}
+
+fn data_pages(entry: &LogEntry) -> u64 {
+    let pages = touched(entry.offset, entry.length);
+    match entry.kind {
+        LogKind::Write => pages.end - pages.start,
+        LogKind::Mark => 1,
+        _ => 0,
+    }
+}
+
+/// An entry, with the offset of its first page in the log. None past the end, and for nonsense.
+pub(super) fn read_entry(log: Tree, number: u64) -> Option<(LogEntry, u64)> {
+    let (mut bytes, mut words) = ([0; ENTRY_LEN as usize], [0; 3]);
+    log.read(number * ENTRY_LEN, &mut bytes);
+    LittleEndian::read_u64_into(&bytes[..24], &mut words);
+    let [offset, length, link] = words.map(|word| (word <= MAX_SIZE).then_some(word));
+    let kind = *KINDS.get(usize::from(bytes[KIND_AT]).checked_sub(1)?)?;
+    let (offset, length, link) = (offset?, length?, link?);
+    let mut entry = LogEntry {
+        number,
+        fua: bytes[FLAGS_AT] & FUA != 0,
+        atomic: bytes[FLAGS_AT] & ATOMIC != 0,
+        covers: (kind == LogKind::Flush).then_some(link),
+        ..LogEntry::new(kind, offset..offset + length)
+    };
+    if kind == LogKind::Mark {
+        let mut text = vec![0; MAX_MARK_LEN.min(std::mem::take(&mut entry.length) as usize)];
+        log.read(link, &mut text);
+        entry.text = Some(String::from_utf8_lossy(&text).into_owned());
+    }
+    Some((entry, link))
+}
+
+pub(super) fn was_full(log: Tree) -> bool {
+    let mut byte = [0];
+    log.read(WAS_FULL, &mut byte);
+    byte != [0]
+}
+
+impl Volume {
+    pub fn log_len(&self) -> u64 {
+        self.log_end.entries
+    }
+
+    /// The memory that the log refers to. Some of it is the disk's too.
+    pub fn log_bytes(&self) -> u64 {
+        self.log_end.data_pages * PAGE_SIZE + self.log_end.entries * ENTRY_LEN
+    }
+
+    /// Finds the end of the log that an earlier daemon has kept.
+    pub fn open_log(&mut self) {
+        let (log, mut end) = (self.tree(Root::Log), End::default());
+        while end.entries < MAX_LOG_ENTRIES
+            && let Some((entry, _)) = read_entry(log, end.entries + 1)
+        {
+            end.entries += 1;
+            end.data_pages += data_pages(&entry);
+        }
+        self.log_end = end;
+    }
+
+    /// Begins an empty log, from the disk as it is now.
+    pub fn restart_log(&mut self) {
+        let mut editor = self.editor();
+        // A kill in between leaves the old log on the new base, which still replays to the disk as it is.
+        editor.share(
+            self.slot(Root::LogBase),
+            self.tree(Root::Live).root,
+            ROOT_LEVEL,
+        );
+        editor.replace(self.slot(Root::Log), HOLE, ROOT_LEVEL);
+        editor.allocator.trim();
+        drop(editor);
+        (self.log_end, self.log_overflowed) = (End::default(), false);
+    }
+
+    fn own_log(&self, offset: u64, len: u64, terms: Terms) -> Result<(), StoreError> {
+        if self.tree(Root::Log).owns(offset, len) {
+            return Ok(());
+        }
+        self.own(Root::Log, touched(offset, len), terms, u64::MAX).0
+    }
+
+    fn write_log(&self, offset: u64, data: &[u8]) -> Result<(), StoreError> {
+        let written = self.tree(Root::Log).overwrite::<false>(offset, data);
+        written.then_some(()).ok_or(StoreError::Failed)
+    }
+
+    /// Makes sure that so many entries with so many pages can be appended.
+    pub fn reserve_log(&mut self, entries: u64, pages: u64) -> Result<(), StoreError> {
+        let end = self.log_end;
+        let taken = self.pages + self.log_bytes() / PAGE_SIZE;
+        if end.entries + entries > MAX_LOG_ENTRIES || taken + pages > self.limit {
+            return Err(StoreError::NoSpace);
+        }
+        self.own_log(
+            (end.entries + 1) * ENTRY_LEN,
+            entries * ENTRY_LEN,
+            Terms::Strict,
+        )?;
+        let mut page = FIRST_DATA_PAGE + end.data_pages;
+        let last = page + pages;
+        while page < last {
+            if self
+                .tree(Root::Log)
+                .own_entries(&(page..page + 1))
+                .is_none()
+            {
+                let _hold = self.pool.budget.hold(ROOT_LEVEL.into(), Terms::Strict)?;
+                self.editor().link(self.slot(Root::Log), page, HOLE)?;
+            }
+            page = (page + 1).next_multiple_of(span(1));
+        }
+        Ok(())
+    }
+
+    /// Room for it is reserved. A write's data is what the disk has there now.
+    pub fn append_log(&mut self, entry: &LogEntry) -> Result<(), StoreError> {
+        let first = FIRST_DATA_PAGE + self.log_end.data_pages;
+        let mut length = entry.length;
+        if let Some(text) = &entry.text {
+            length = text.len() as u64;
+            self.own_log(first * PAGE_SIZE, length, Terms::Strict)?;
+            self.write_log(first * PAGE_SIZE, text.as_bytes())?;
+        } else if entry.kind == LogKind::Write {
+            let (live, mut editor) = (self.tree(Root::Live), self.editor());
+            for (index, page) in (first..).zip(touched(entry.offset, entry.length)) {
+                editor.link(self.slot(Root::Log), index, live.page(page))?;
+            }
+        }
+        let mut bytes = [0; KIND_AT];
+        let link = entry.covers.unwrap_or(first * PAGE_SIZE);
+        LittleEndian::write_u64_into(&[entry.offset, length, link], &mut bytes[..24]);
+        bytes[FLAGS_AT] = (u8::from(entry.fua) * FUA) | (u8::from(entry.atomic) * ATOMIC);
+        let place = (self.log_end.entries + 1) * ENTRY_LEN;
+        self.write_log(place, &bytes)?;
+        // The kind makes it an entry, so a kill leaves all of it or none.
+        compiler_fence(SeqCst);
+        let kind = KINDS.iter().take_while(|&&kind| kind != entry.kind).count() as u8 + 1;
+        self.write_log(place + KIND_AT as u64, &[kind])?;
+        self.log_end.entries += 1;
+        self.log_end.data_pages += data_pages(entry);
+        Ok(())
+    }
+
+    /// Notes for good that a request has been refused for want of memory.
+    pub fn note_log_full(&mut self) {
+        let owned = self.own_log(WAS_FULL, 1, Terms::Overdraft);
+        self.log_overflowed = owned.and_then(|()| self.write_log(WAS_FULL, &[1])).is_err();
+    }
+
+    /// The log as it is now, readable without the disk's lock.
+    pub fn recording(&mut self, size: u64) -> Recording {
+        let (base, log) = (self.tree(Root::LogBase), self.tree(Root::Log));
+        Recording {
+            was_full: self.log_overflowed || was_full(log),
+            base: self.frozen(base.root, 0, size),
+            log: self.frozen(log.root, 0, 0),
+            len: self.log_end.entries,
+        }
+    }
+}
