@@ -105,6 +105,11 @@ impl Options {
             Invalid,
             "a disk that records has a write cache; leave cache out"
         );
+        require!(
+            !self.model.multi_lun || self.serial.is_none(),
+            Invalid,
+            "each of several LUNs has a serial of its own; leave serial out"
+        );
         self.model.validate(block_size, physical)
     }
 

@@ -277,6 +277,9 @@ fn rejoin(daemon: &Daemon, entry: Arc<Entry>, backstore: &Backstore) -> Result<A
         // Its manifest could not be read, so the backstore is all that we know of it.
         disk.edit(|record| record.config = placeholder(backstore, &geometry))?;
         daemon.registry.add_as(&entry, disk_name(daemon, backstore));
+    } else if disk.config().options.model.is_removable() {
+        // Its size is its medium's, which a kill may have kept from the backstore.
+        backstore.write("attrib/dev_size", &disk.config().size.to_string())?;
     } else if follow_size(disk, backstore, geometry.size) {
         disk.change(|state| state.raise(Attention::CapacityChanged));
     }

@@ -67,10 +67,11 @@ pub fn rollback(connection: &mut Connection, entry: &Entry, tag: &str) -> Result
     })
 }
 
-pub fn power_on(connection: &mut Connection, entry: &Entry, force: bool) -> Result<()> {
+/// Returns whether the disk was off.
+pub fn power_on(connection: &mut Connection, entry: &Entry, force: bool) -> Result<bool> {
     let disk = &entry.disk;
     if !disk.disarm()? {
-        return Ok(());
+        return Ok(false);
     }
     let _lock = entry.lock()?;
     let devices = entry.local_devices(&Export::all());
@@ -83,7 +84,8 @@ pub fn power_on(connection: &mut Connection, entry: &Entry, force: bool) -> Resu
     }
     swap_contents(connection, disk, &devices, Attention::PowerOn, || {
         disk.power_on()
-    })
+    })?;
+    Ok(true)
 }
 
 pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {

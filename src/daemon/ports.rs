@@ -74,5 +74,13 @@ pub fn set_state(entry: &Entry, export: &Export, state: PathState) -> Result<()>
         "the target of {} has other disks' LUNs too, which would go with it; use detach",
         export.address()
     );
-    export.set_cable(state == PathState::Up)
+    let change = || export.set_cable(state == PathState::Up);
+    let ring = entry
+        .rings()
+        .into_iter()
+        .find(|ring| ring.backstore.folder() == export.backstore);
+    match ring.and_then(|ring| ring.worker.ok()) {
+        Some(worker) if state == PathState::Down => worker.while_returning_held(change),
+        _ => change(),
+    }
 }

@@ -91,8 +91,10 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::PowerCut { name, cut } => disk(&name)?.power_cut(cut).map(done)?,
         Request::PowerOn { name, force } => {
             let entry = entry(&name)?;
-            contents::power_on(connection, &entry, force)?;
-            zones::refresh_pointers(&entry).map(done)?
+            if contents::power_on(connection, &entry, force)? {
+                zones::refresh_pointers(&entry)?;
+            }
+            Value::Null
         }
         Request::Eject { name, force } => media::eject(&*entry(&name)?, force).map(done)?,
         Request::Insert { name, image } => {

@@ -17,8 +17,8 @@ pub fn refresh_pointers(entry: &Entry) -> Result<()> {
     }
     let _lock = entry.lock()?;
     let devices = entry.local_devices(&Export::all());
-    let refreshed = entry.disk.with_moved_zones(|starts| {
-        devices.iter().try_for_each(|device| {
+    entry.disk.with_moved_zones(|starts| {
+        let outcomes = devices.iter().map(|device| {
             let task = ForgetPointers {
                 device: device.path().into(),
                 block_size: config.block_size as usize,
@@ -35,7 +35,8 @@ pub fn refresh_pointers(entry: &Entry) -> Result<()> {
                 )
             })?;
             Uevents::announce_change(device, Instant::now() + DEVICE_TIMEOUT)
-        })
-    });
-    refreshed.unwrap_or(Ok(()))
+        });
+        // A path that is down must not keep the others from their turn.
+        outcomes.collect::<Vec<_>>().into_iter().collect()
+    })
 }

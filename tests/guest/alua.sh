@@ -62,7 +62,12 @@ test_any_disks_cable_goes_down_and_up() {
   tcmu-mem path d "$disk" down
   assert_fails block_read "$disk" 0
   iscsi-inq "$url" >/dev/null
-  tcmu-mem path d "$url" down
+  tcmu-mem fault add d hang --on write
+  qemu-io -f raw -c 'write 4M 4k' "$url" &
+  wait_until 30 has_hits d 1 1
+  timeout 20 tcmu-mem path d "$url" down
+  kill -KILL $!
+  tcmu-mem fault clear d
   assert_eq "$(path_states d)" 'down  down'
   assert_fails iscsi-inq "$url"
   tcmu-mem path d "$disk" up

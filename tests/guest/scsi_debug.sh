@@ -99,6 +99,7 @@ test_the_stand_ins_load_list_and_unload() {
   modprobe -r scsi_debug
   assert_fails rmmod scsi_debug
   assert_refused 'dif=1' modprobe scsi_debug dif=1
+  assert_refused stand-in modprobe -C /dev/null scsi_debug
   assert_lacks "$(lsmod)" scsi_debug
 
   modprobe -b scsi_debug dev_size_mb=9 'inq_vendor=a $b'

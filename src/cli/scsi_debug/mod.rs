@@ -353,6 +353,11 @@ impl ScsiDebug {
         spec.size = spec.size.or(Some(self.size));
         spec.block_size = spec.block_size.or(Some(self.block_size));
         spec.faults.extend(self.faults.iter().cloned());
+        require!(
+            self.hosts.is_none() || spec.paths == 1,
+            Invalid,
+            "add_host and --paths both say how many hosts there are; leave one out"
+        );
         spec.paths = self.hosts.unwrap_or(spec.paths);
         if matches!(spec.transport, Transport::Loop) || self.options.model.multi_lun {
             spec.layout = Some(self.layout);

@@ -38,16 +38,25 @@ impl State {
 impl Disk {
     /// Gives `work` the starts of the zones whose pointers a rollback or a power cut has moved, unless
     /// the disk is off. Every write fails meanwhile, and no rule sees it.
-    pub fn with_moved_zones<T>(&self, work: impl FnOnce(BTreeSet<u64>) -> T) -> Option<T> {
+    /// If it fails, they count as moved the next time too.
+    pub fn with_moved_zones<E>(
+        &self,
+        work: impl FnOnce(&BTreeSet<u64>) -> Result<(), E>,
+    ) -> Result<(), E> {
         if self.state().outage().is_some() {
-            return None;
+            return Ok(());
         }
         let moved = self.change(|state| {
-            state.runtime.refuses_writes = true;
+            state.runtime.refuses_writes = !state.runtime.moved_zones.is_empty();
             std::mem::take(&mut state.runtime.moved_zones)
         });
-        let outcome = work(moved);
-        self.change(|state| state.runtime.refuses_writes = false);
-        Some(outcome)
+        let outcome = work(&moved);
+        self.change(|state| {
+            state.runtime.refuses_writes = false;
+            if outcome.is_err() {
+                state.runtime.moved_zones.extend(moved);
+            }
+        });
+        outcome
     }
 }

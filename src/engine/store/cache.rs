@@ -53,9 +53,13 @@ impl Volume {
         let mut editor = self.editor();
         match dirty {
             Dirty::Anywhere => editor.share(flushed, live, ROOT_LEVEL),
-            Dirty::Within(ranges) => ranges
-                .into_iter()
-                .for_each(|pages| editor.graft_at_least(flushed, ROOT_LEVEL, pages, live)),
+            Dirty::Within(mut ranges) => {
+                // Write pointers lie above the data, and must not be durable before it.
+                ranges.sort_unstable_by_key(|pages| pages.start);
+                for pages in ranges {
+                    editor.graft_at_least(flushed, ROOT_LEVEL, pages, live);
+                }
+            }
         }
         drop(editor);
         self.dirty = Dirty::NOWHERE;

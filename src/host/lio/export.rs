@@ -8,7 +8,9 @@ use uio::CORE;
 
 use super::{LunLink, TARGET, alua, iscsi, loopback, remove};
 use crate::api::PathState;
-use crate::host::{BlockDevice, Marks, entries, file_name, read_attribute, write_attribute};
+use crate::host::{
+    BlockDevice, Helper, Marks, Task, entries, file_name, read_attribute, write_attribute,
+};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Export {
@@ -158,7 +160,8 @@ impl Export {
     pub fn set_cable(&self, plugged: bool) -> Result<()> {
         let (file, words) = self.cable();
         if plugged == self.is_down() {
-            write_attribute(file, words[usize::from(plugged)])?;
+            // Ending an iSCSI session waits for its commands.
+            Task::Write(vec![(file, words[usize::from(plugged)].to_owned())]).run()?;
         }
         Ok(())
     }

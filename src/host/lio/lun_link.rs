@@ -12,7 +12,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{backstore, link, remove};
-use crate::host::{Helper, Process, write_attribute};
+use crate::host::{Helper, Process, entries, write_attribute};
 
 /// A daemon that can exit and be replaced has done so by then.
 const GRACE: Duration = Duration::from_secs(2);
@@ -39,10 +39,15 @@ impl LunLink {
         .run()
     }
 
-    /// Only tcm_loop has the file.
+    /// Only tcm_loop has the file. None if a target of targetcli's has other LUNs, which would fail too.
+    fn transport_status(&self) -> Option<PathBuf> {
+        let luns = self.link.ancestors().nth(2)?;
+        (self.makes || entries(luns).len() == 1).then(|| luns.with_file_name("transport_status"))
+    }
+
     fn set_transport(&self, status: &str) {
-        if let Some(group) = self.link.ancestors().nth(3) {
-            let _ = write_attribute(group.join("transport_status"), status);
+        if let Some(file) = self.transport_status() {
+            let _ = write_attribute(file, status);
         }
     }
 
