@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 use super::error::{Error, Result, error, refuse, require};
 use super::protocol::{FIRST_PROTOCOL, Greeting, Hello, PROTOCOL, Reply, Request, mismatch};
 
-const MAX_REQUEST_BYTES: u64 = 1 << 20;
+/// A crash state can name every entry of a full log.
+const MAX_REQUEST_BYTES: u64 = 64 << 20;
 const MAX_REPLY_BYTES: u64 = 256 << 20;
 const MAX_FRAME_BYTES: u32 = 16 << 20;
 /// In place of a frame's length.

@@ -110,6 +110,11 @@ impl Options {
             Invalid,
             "each of several LUNs has a serial of its own; leave serial out"
         );
+        require!(
+            !self.model.record || !self.allow_erase,
+            Invalid,
+            "a log cannot hold what SANITIZE writes; leave record or allow-erase out"
+        );
         self.model.validate(block_size, physical)
     }
 

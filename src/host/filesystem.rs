@@ -9,7 +9,6 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use fiemap::{Fiemap, FiemapExtentFlags};
-use nix::mount::umount;
 
 use super::files::entries;
 use super::machine::kernel_version;
@@ -81,13 +80,6 @@ impl Filesystem {
             mount.args(["-o", option]);
         }
         run(mount.arg(device).arg(point), "mount")
-    }
-
-    pub fn unmount(self, point: &Path) -> Result<()> {
-        if self == Filesystem::None {
-            return Ok(());
-        }
-        umount(point).with_context(|| format!("cannot unmount {}", point.display()))
     }
 
     /// Commits the metadata and writes back no delayed data, as the filesystem's own timer would.

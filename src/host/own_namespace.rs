@@ -4,12 +4,14 @@ use std::cell::Cell;
 use std::fs;
 use std::time::Duration;
 
-use anyhow::Result;
-use nix::mount::{MsFlags, mount};
+use anyhow::{Context, Result};
+use nix::mount::{MsFlags, mount, umount};
 use nix::sched::{CloneFlags, unshare};
 
+use super::block::BlockDevice;
 use super::files::{entries, file_name};
 use super::process::{Process, Role};
+use super::usage::Usage;
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each may have started another while it was being killed.
@@ -30,6 +32,16 @@ pub fn enter() -> Result<()> {
         MsFlags::MS_REC | MsFlags::MS_SLAVE,
         None::<&str>,
     )?)
+}
+
+/// Unmounts a device and its partitions in the namespace that this thread has made.
+pub fn unmount(device: &BlockDevice) -> Result<()> {
+    if HAS_ENTERED.get() {
+        for point in Usage::now().mount_points(&device.with_partitions()) {
+            umount(point).with_context(|| format!("cannot unmount {}", point.display()))?;
+        }
+    }
+    Ok(())
 }
 
 /// Ends the processes in the namespace that this thread has made. It spares a daemon, which serves others too.

@@ -29,7 +29,7 @@ impl Usage {
         let mount =
             |fields: Vec<PathBuf>| Some((device_number(fields.first()?), fields.get(1)?.clone()));
         Usage {
-            mounts: table(&fs::read("/proc/self/mounts").unwrap_or_default())
+            mounts: table(&fs::read("/proc/thread-self/mounts").unwrap_or_default())
                 .into_iter()
                 .filter_map(mount)
                 .collect(),

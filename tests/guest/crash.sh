@@ -97,13 +97,21 @@ test_sqlite_is_corrupted_only_without_its_syncs() {
 
 # marks: long one-cpu
 test_a_state_that_does_not_mount_and_a_stray_server_are_told_apart() {
-  crash_exits_with 1 --states 8 --mount-options noatime \
+  crash_exits_with 1 --states 8 --jobs 1 --mount-options noatime \
     --run 'touch $MNT/file; sync -f $MNT; dd if=/dev/zero of=$DISK bs=4k count=1 oflag=direct,dsync; tcmu-mem mark gone' \
-    --check 'cd $MNT; setsid --fork sleep 1000; grep -q noatime /proc/self/mounts'
+    --check '! pgrep -x sleep && setsid --fork sleep 1000 && grep -q noatime /proc/self/mounts'
   assert_eq "$(reported '[.failures[].kind] | unique')" '["mount-failed"]'
   assert_fails pgrep -x sleep
   crash_exits_with 3 --run 'ls $MNT' --check true
   assert_clean
+}
+
+# marks: long one-cpu
+test_a_check_may_mount_the_raw_disk_and_leave_it_mounted() {
+  crash_exits_with 1 --fs none --size 16M --states 10 --setup 'mkfs.ext4 -q $DISK' \
+    --run 'mount $DISK /media && touch /media/file && sync /media' \
+    --check '! mountpoint -q /media && mount $DISK /media || exit 9; [ ! -e /media/file ]'
+  assert_eq "$(reported '[([.failures[].status] | unique), (.failures | length) < .states]')" '[[1],true]'
 }
 
 # marks: long

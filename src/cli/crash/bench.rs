@@ -102,8 +102,10 @@ impl Bench<'_> {
             .mount(&self.address, &self.mount_point, options)
     }
 
+    /// Also what a command has mounted itself, which would write what it remembers over the next state.
     pub fn unmount(&self) -> Result<()> {
-        self.arguments.fs.unmount(&self.mount_point)
+        self.device()
+            .map_or(Ok(()), |device| own_namespace::unmount(&device))
     }
 
     /// Makes this clone read as a point in the log of `source`, and returns a digest of its bytes.
@@ -172,10 +174,8 @@ impl Bench<'_> {
         }
         let finding = self.run_check();
         // A server that the check has left behind must not see the next state, or write to it.
-        if self.arguments.fs == Filesystem::None || self.unmount().is_err() {
-            own_namespace::kill_others();
-            self.unmount()?;
-        }
+        own_namespace::kill_others();
+        self.unmount()?;
         finding
     }
 }

@@ -14,12 +14,11 @@ mod tester;
 #[cfg(test)]
 mod tests;
 
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use self::bench::HANDOVER_VARIABLE;
 use self::tester::{Handover, clone_spec};
@@ -134,15 +133,13 @@ fn test(mut arguments: CrashArgs) -> Result<ExitCode> {
     if let Ok(handover) = std::env::var(HANDOVER_VARIABLE) {
         return tester::test(&arguments, &model, serde_json::from_str(&handover)?);
     }
-    // Both of `run`'s processes remove it, so one may be killed. A check may run as another user.
-    let scratch = tempfile::Builder::new()
-        .prefix("tcmu-mem-crash-")
-        .permissions(PermissionsExt::from_mode(0o755))
-        .tempdir()
-        .context("cannot make a folder for the mount point")?;
-    run::conduct(Ending::default(), |disks| {
-        prepare(&arguments, &model, scratch.path(), disks)
-    })
+    // The tester makes it, and both of `run`'s processes remove it, so one may be killed.
+    let scratch = std::env::temp_dir().join(format!("tcmu-mem-crash-{}", random_hex(12)));
+    let status = run::conduct(Ending::default(), |disks| {
+        prepare(&arguments, &model, &scratch, disks)
+    });
+    let _ = std::fs::remove_dir_all(scratch);
+    status
 }
 
 pub fn crash(arguments: CrashArgs) -> Result<ExitCode> {

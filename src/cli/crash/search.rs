@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::bench::{Bench, Finding};
 use super::states::marks_before;
 use crate::api::{Log, Point};
-use crate::cli::output::counter_bar;
+use crate::cli::output::{counter_bar, warn};
 
 #[derive(Default)]
 pub struct Searched {
@@ -65,7 +65,7 @@ pub fn search(
             bar.inc(1);
         }
     };
-    std::thread::scope(|scope| {
+    let outcome = std::thread::scope(|scope| {
         let run = |bench| {
             let (job, progress) = (&job, &progress);
             scope.spawn(move || job(bench).inspect_err(|_| progress.lock().has_failed = true))
@@ -75,12 +75,19 @@ pub fn search(
             job.join()
                 .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
-    })?;
+    });
     let Progress {
         mut checked,
         duplicates,
         ..
     } = progress.into_inner();
+    match outcome {
+        // A failure that has been found stands.
+        Err(error) if checked.iter().any(|(.., finding)| finding.is_some()) => {
+            warn(&format!("the test has ended early: {error:#}"))
+        }
+        outcome => outcome?,
+    }
     checked.sort_by_key(|(place, ..)| *place);
     let checked = checked
         .into_iter()

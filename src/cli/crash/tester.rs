@@ -1,7 +1,8 @@
 //! The test itself, in a process of its own whose disks are ready.
 
-use std::fs::{self, File};
+use std::fs::{DirBuilder, File};
 use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -120,7 +121,13 @@ impl Test<'_> {
             {
                 others.push(explain::describe(&self.log, &point, finding, false));
             } else {
-                explained.push(self.explain(point, finding)?);
+                explained.push(self.explain(point.clone(), finding.clone()).unwrap_or_else(
+                    |error| {
+                        warn(&format!("cannot shrink a failure: {error:#}"));
+                        let failure = explain::describe(&self.log, &point, finding, false);
+                        (point, failure)
+                    },
+                ));
             }
         }
         explained.sort_by_key(|(point, _)| point.lost.len());
@@ -178,7 +185,13 @@ pub fn test(arguments: &CrashArgs, model: &DiskSpec, handover: Handover) -> Resu
     let junit = junit.transpose()?;
 
     let mount_point = handover.scratch.join("mnt");
-    fs::create_dir(&mount_point)?;
+    // A check may run as another user.
+    for folder in [&handover.scratch, &mount_point] {
+        DirBuilder::new()
+            .mode(0o755)
+            .create(folder)
+            .with_context(|| format!("cannot make {folder:?}"))?;
+    }
     let bench = |(name, address): (String, String)| Bench {
         arguments,
         marks_file: handover.scratch.join(format!("{name}.marks")),

@@ -36,6 +36,7 @@ pub struct Session<'a> {
     transaction: Option<Vec<Range<u64>>>,
     /// The log's length before this batch.
     log_start: Option<u64>,
+    arrivals: u64,
 }
 
 impl Disk {
@@ -57,6 +58,7 @@ impl Disk {
             tally: Tally::default(),
             transaction: None,
             log_start: None,
+            arrivals: 0,
         }
     }
 }
@@ -105,6 +107,15 @@ impl Session<'_> {
     pub(in crate::engine) fn completed_log_entries(&mut self) -> u64 {
         let len = self.exclusive().volume.log_len();
         *self.log_start.get_or_insert(len)
+    }
+
+    /// For a queue that takes in new requests within a batch, and counts how often. Its initiator may have
+    /// heard of the earlier ones by then.
+    #[inline]
+    pub fn follow_arrivals(&mut self, count: u64) {
+        if std::mem::replace(&mut self.arrivals, count) != count {
+            self.log_start = None;
+        }
     }
 
     pub(in crate::engine) fn cut_power_as_armed(&mut self) {

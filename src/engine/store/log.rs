@@ -112,7 +112,8 @@ impl Volume {
         editor.replace(self.slot(Root::Log), HOLE, ROOT_LEVEL);
         editor.allocator.trim();
         drop(editor);
-        (self.log_end, self.log_overflowed) = (End::default(), false);
+        (self.log_end, self.log_reserved) = Default::default();
+        self.log_overflowed = false;
     }
 
     fn own_log(&self, offset: u64, len: u64, terms: Terms) -> Result<(), StoreError> {
@@ -134,24 +135,38 @@ impl Volume {
         if end.entries + entries > MAX_LOG_ENTRIES || taken + pages > self.limit {
             return Err(StoreError::NoSpace);
         }
+        let wanted = End {
+            entries: end.entries + entries,
+            data_pages: end.data_pages + pages,
+        };
+        if wanted.entries <= self.log_reserved.entries
+            && wanted.data_pages <= self.log_reserved.data_pages
+        {
+            return Ok(());
+        }
+        self.extend_log(wanted)
+    }
+
+    /// Takes the nodes and the pages of entries up to there, which gives room to the end of the last of each.
+    #[cold]
+    fn extend_log(&mut self, wanted: End) -> Result<(), StoreError> {
+        let end = self.log_end;
         self.own_log(
             (end.entries + 1) * ENTRY_LEN,
-            entries * ENTRY_LEN,
+            (wanted.entries - end.entries) * ENTRY_LEN,
             Terms::Strict,
         )?;
-        let mut page = FIRST_DATA_PAGE + end.data_pages;
-        let last = page + pages;
-        while page < last {
-            if self
-                .tree(Root::Log)
-                .own_entries(&(page..page + 1))
-                .is_none()
-            {
-                let _hold = self.pool.budget.hold(ROOT_LEVEL.into(), Terms::Strict)?;
-                self.editor().link(self.slot(Root::Log), page, HOLE)?;
-            }
+        let mut page = end.data_pages;
+        while page < wanted.data_pages {
+            let _hold = self.pool.budget.hold(ROOT_LEVEL.into(), Terms::Strict)?;
+            self.editor()
+                .link(self.slot(Root::Log), FIRST_DATA_PAGE + page, HOLE)?;
             page = (page + 1).next_multiple_of(span(1));
         }
+        self.log_reserved = End {
+            entries: (wanted.entries + 1).next_multiple_of(PAGE_SIZE / ENTRY_LEN) - 1,
+            data_pages: page.max(self.log_reserved.data_pages),
+        };
         Ok(())
     }
 
@@ -165,20 +180,33 @@ impl Volume {
             self.write_log(first * PAGE_SIZE, text.as_bytes())?;
         } else if entry.kind == LogKind::Write {
             let (live, mut editor) = (self.tree(Root::Live), self.editor());
-            for (index, page) in (first..).zip(touched(entry.offset, entry.length)) {
-                editor.link(self.slot(Root::Log), index, live.page(page))?;
+            let pages = touched(entry.offset, entry.length);
+            if let Some(slots) = self
+                .tree(Root::Log)
+                .own_entries(&(first..first + data_pages(entry)))
+            {
+                slots
+                    .iter()
+                    .zip(pages)
+                    .for_each(|(slot, page)| editor.share(slot, live.page(page), 0));
+            } else {
+                for (index, page) in (first..).zip(pages) {
+                    editor.link(self.slot(Root::Log), index, live.page(page))?;
+                }
             }
         }
         let mut bytes = [0; KIND_AT];
         let link = entry.covers.unwrap_or(first * PAGE_SIZE);
         LittleEndian::write_u64_into(&[entry.offset, length, link], &mut bytes[..24]);
         bytes[FLAGS_AT] = (u8::from(entry.fua) * FUA) | (u8::from(entry.atomic) * ATOMIC);
-        let place = (self.log_end.entries + 1) * ENTRY_LEN;
-        self.write_log(place, &bytes)?;
+        let place = ((self.log_end.entries + 1) * ENTRY_LEN) as usize;
+        let page = self.tree(Root::Log).page(place as u64 / PAGE_SIZE);
+        assert_ne!(page, HOLE, "the entry is reserved");
+        self.pool.map.write::<false>(page, place, &bytes);
         // The kind makes it an entry, so a kill leaves all of it or none.
         compiler_fence(SeqCst);
         let kind = KINDS.iter().take_while(|&&kind| kind != entry.kind).count() as u8 + 1;
-        self.write_log(place + KIND_AT as u64, &[kind])?;
+        self.pool.map.write::<false>(page, place + KIND_AT, &[kind]);
         self.log_end.entries += 1;
         self.log_end.data_pages += data_pages(entry);
         Ok(())
@@ -192,6 +220,8 @@ impl Volume {
 
     /// The log as it is now, readable without the disk's lock.
     pub fn recording(&mut self, size: u64) -> Recording {
+        // What was the log's own is shared from here on.
+        self.log_reserved = End::default();
         let (base, log) = (self.tree(Root::LogBase), self.tree(Root::Log));
         Recording {
             was_full: self.log_overflowed || was_full(log),

@@ -48,6 +48,8 @@ pub struct Volume {
     pages_before_transaction: u64,
     pub(super) limit: u64,
     pub(super) log_end: log::End,
+    /// How far it can grow without a new page of its own.
+    pub(super) log_reserved: log::End,
     /// The log was full, and there was no page left even to note that in.
     pub(super) log_overflowed: bool,
 }
@@ -85,6 +87,7 @@ impl Volume {
             pages_before_transaction: 0,
             limit: u64::MAX,
             log_end: log::End::default(),
+            log_reserved: log::End::default(),
             log_overflowed: false,
         }
     }

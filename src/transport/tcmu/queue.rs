@@ -199,6 +199,8 @@ impl<'a> Port<'a> {
         command: &Command,
     ) -> Result<u64, Corruption> {
         self.target.catch_up(session);
+        // Short of memory, the kernel reaps completions without a doorbell.
+        session.follow_arrivals(self.ring.head_reads());
         if matches!(command.cdb()[0], INQUIRY | MAINTENANCE_IN) {
             self.target.reread_identity(session);
         }
