@@ -13,11 +13,11 @@ use super::list;
 use super::output::{progress_bar, warn};
 use super::status::BadUsage;
 use crate::api::{
-    CHAP_SECRET_VARIABLE, Connection, DiskOrSnapshot, DiskSpec, Error, ErrorKind, Frame,
-    IscsiAccess, Origin, Request, Source, Transport, error, parse_serial,
+    CHAP_SECRET_VARIABLE, Connection, DiskOrSnapshot, DiskSpec, Error, ErrorKind, IscsiAccess,
+    Origin, Request, Source, Transport, error, parse_serial,
 };
 use crate::host::BlockDevice;
-use crate::image::Image;
+use crate::image::{Image, can_send_from_file};
 
 const DEFAULT_NBD_SOCKETS: u8 = 2;
 const MAX_SECRET_FILE_BYTES: u64 = 4096;
@@ -237,8 +237,8 @@ pub fn converse<T: DeserializeOwned>(
         return Ok(connection.ask(request)?);
     };
     connection.ask::<()>(request)?;
-    let sent = image.read(|offset, bytes| Ok(connection.send_frame(Frame::Bytes(offset, bytes))?));
-    match sent.and_then(|len| Ok(connection.send_frame(Frame::End(len))?)) {
+    let from_file = can_send_from_file(connection);
+    match image.send(connection, from_file) {
         // A daemon that stops reading has said why.
         Err(error) if Error::from_chain(&*error).kind == ErrorKind::Disconnected => {}
         sent => sent?,
