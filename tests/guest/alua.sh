@@ -50,7 +50,7 @@ test_each_path_reports_the_state_that_lio_enforces() {
   assert_eq "$(leftovers)" ''
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_any_disks_cable_goes_down_and_up() {
   local disk url sum
   disk=$(tcmu-mem create d --size 8M)

@@ -32,7 +32,7 @@ test_the_manuals_example_finds_a_missing_fsync_of_the_file() {
   assert_clean
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_missing_fsync_of_the_folder_is_found_and_kept() {
   crash_exits_with 1 --setup "$OLD" --run "$(replace 'sync draft' true)" --check "$OLD_OR_NEW" --states 30 --keep
   assert_eq "$(reported '.failures[0] | [.kind, .mark, .output, .shrunk]')" '["check-failed","saved","found: old",true]'
@@ -53,8 +53,7 @@ test_a_lost_write_is_named_by_its_file() {
 
 # Each round's files must be whole, and at least as new as the marks say.
 no_false_alarm() { # FILESYSTEM
-  local states
-  states=$(rounds 12 300)
+  local states=300
   crash_exits_with 0 --fs "$1" --jobs 2 --states "$states" --setup 'seq 0 0 >$MNT/file' \
     --run 'cd $MNT; for round in $(seq '$((states / 5))'); do
       { echo $round; seq 3000; echo end; } >draft && sync draft && mv draft file && sync . && tcmu-mem mark $round || exit; done' \
@@ -64,7 +63,7 @@ no_false_alarm() { # FILESYSTEM
   assert_clean
 }
 
-# marks: timeout=240
+# marks: long timeout=240
 test_a_correct_replace_passes_on_ext4() { no_false_alarm ext4; }
 # marks: long timeout=240
 test_a_correct_replace_passes_on_xfs() { no_false_alarm xfs; }

@@ -20,7 +20,7 @@ assert_limits_hold() { # DEVICE
   cmp -n 8M /dev/zero "$1"
 }
 
-# marks: main one-cpu
+# marks: one-cpu
 test_scsi_states_and_enforces_its_limits() {
   local disk
   disk=$(tcmu-mem create d --size 16M "${LIMITS[@]}")
@@ -94,7 +94,7 @@ test_names_may_be_blank_or_padded() {
   assert_ne "$(listed d .wwid)" "$(listed e .wwid)"
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_targetcli_makes_every_kind() {
   start_daemon
   targetcli_do '/backstores/user:mem create name=z size=8M cfgstring=zoned=1M;zone-conventional=1' \

@@ -72,13 +72,12 @@ check_guards() { # TCMU-MEM...
   "$@" delete d
 }
 
-# marks: main
 test_huge_pages_keep_their_guards() {
   local store=/run/tcmu-mem/store tmpfs=/run/tcmu-mem/store
   check_guards tcmu-mem
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_huge_pages_keep_their_guards_on_a_tmpfs_that_is_not_ours() {
   local tmpfs=/tmp/theirs store=/tmp/theirs/instance/store
   mkdir -p "$tmpfs"
@@ -97,7 +96,6 @@ test_a_kernel_without_huge_pages_serves_small_ones() {
 }
 
 # A split takes a huge page out of the daemon's page tables, while other requests are using the rest of it.
-# marks: main
 test_io_goes_on_while_discards_split_its_huge_pages() {
   local disk before
   disk=$(tcmu-mem create d --size 32M) before=$(shmem_kib)

@@ -82,7 +82,7 @@ test_a_kill_while_the_kernel_waits_for_the_disk() {
 has_two_luns() { [[ $(compgen -G "$LIO/loopback/*/tpgt_1/lun/lun_0" | wc -l) == 2 ]]; }
 
 # While a ring is blocked the scan of a new path gets BUSY, and goes on trying with configfs locked.
-# marks: one-cpu
+# marks: long one-cpu
 test_a_daemon_that_waits_behind_its_own_scan_can_be_killed() {
   local disk sum pid
   start_daemon

@@ -12,7 +12,7 @@ make_iso() { # LABEL MEBIBYTES
   genisoimage -quiet -R -V "$1" -o "$1.iso" "$1"
 }
 
-# marks: main one-cpu
+# marks: one-cpu
 test_a_removable_disk_is_locked_ejected_and_changed() {
   local disk sg used
   start_daemon
@@ -77,7 +77,7 @@ test_a_removable_disk_is_locked_ejected_and_changed() {
   assert_eq "$(tcmu-mem list --json | jq -c 'map([.name, .size])')" '[["d",4194304]]'
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_another_initiator_hears_of_the_change() {
   local url disk
   url=$(tcmu-mem create d --size 1M --removable --via iscsi)
@@ -96,7 +96,7 @@ test_another_initiator_hears_of_the_change() {
   assert_refused 'fixed medium' tcmu-mem eject fixed
 }
 
-# marks: main one-cpu
+# marks: one-cpu
 test_an_iso_mounts_is_ejected_and_is_changed() {
   local drive
   make_iso ONE 3

@@ -11,7 +11,7 @@ check_short_reads() { # DEVICE HITS
   cmp data "$1"
 }
 
-# marks: main one-cpu
+# marks: one-cpu
 test_a_short_read_has_a_residual() {
   local disk
   head -c 4M /dev/urandom >data

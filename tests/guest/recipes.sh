@@ -75,7 +75,7 @@ test_ci_job_in_a_container() {
   assert_nothing_left
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_github_actions_steps() {
   write_my_tests 'id -un; blkid --probe --output value --match-tag TYPE "$1"'
   chmod a+rx .

@@ -62,7 +62,7 @@ check_zones() { # TRANSPORT
   cmp -n 1M -i 3M:0 "$disk" data
 }
 
-# marks: main one-cpu
+# marks: one-cpu
 test_zones_through_scsi() { check_zones loop; }
 
 # marks: new one-cpu
@@ -106,7 +106,6 @@ check_fio_across_kills() { # TRANSPORT
 }
 has_written() { (($(tcmu-mem stats "$1" --json | jq '.[0].writes') > 0)) || ! kill -0 "$load" 2>/dev/null; } # NAME
 
-# marks: main
 test_fio_verifies_through_scsi_across_kills() { check_fio_across_kills loop; }
 
 # marks: new long
@@ -136,7 +135,7 @@ check_btrfs() { # TRANSPORT
   for round in after $(seq -f kept%g "$(rounds 2 6)"); do cmp data "mnt/$round"; done
 }
 
-# marks: one-cpu timeout=300
+# marks: long one-cpu timeout=300
 test_btrfs_comes_through_power_cuts() { check_btrfs loop; }
 
 # marks: new long one-cpu timeout=300
