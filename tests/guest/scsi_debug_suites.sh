@@ -60,5 +60,8 @@ test_parted() {
   tar -xf "$PREPARED/parted.tar"
   mapfile -t files < <(grep -l scsi_debug_setup_ tests/t[0-9]*.sh)
   modprobe -a dm-mod md-mod
+  # On an emulated CPU udev takes too long over the thousands of events of 128 partitions.
+  udevadm control --exit
+  rm -f /run/udev/control
   assert_suite_passes parted_test 18 "${files[@]}"
 }
