@@ -89,7 +89,7 @@ test_mkfs_and_fstrim_give_memory_back() {
 
 # marks: long timeout=300
 test_writeback_to_our_disk_frees_a_short_machine() {
-  local disk pid
+  local disk pid helping available
   disk=$(tcmu-mem create d --size 128M) pid=$(daemon_pid)
   dd if=/dev/zero bs=1M count=1 status=none | tr '\0' x >piece
   for _ in {1..96}; do echo piece; done | xargs cat >data
@@ -98,7 +98,11 @@ test_writeback_to_our_disk_frees_a_short_machine() {
   echo 3 >/proc/sys/vm/drop_caches
   mkdir hog
   mount -t tmpfs -o size=100% hog hog
-  fallocate --length "$(($(meminfo_kib MemAvailable) - 40 * 1024))KiB" hog/all
+  # MemAvailable leaves out the free pages that each CPU keeps, so one helping may not do.
+  for helping in 1 2 3 4; do
+    available=$(meminfo_kib MemAvailable)
+    ((available <= 56 * 1024)) || fallocate --length "$((available - 40 * 1024))KiB" "hog/$helping"
+  done
   assert_le "$(meminfo_kib MemAvailable)" $((64 * 1024))
   # More dirty pages than there is memory for, so reclaim has to write them to the disk.
   tr x y <data | dd of="$disk" bs=1M iflag=fullblock conv=fsync status=none
