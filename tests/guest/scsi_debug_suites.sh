@@ -32,12 +32,12 @@ assert_suite_passes() { # RUNNER LEAST-PASSED FILE...
   ours=$(tcmu-mem stand-ins stand-ins):$PATH
   start_daemon
   for file in "${@:3}"; do
-    PATH=$ours "$1" "$file" &>ours || failed+=("$file")
+    PATH=$ours "$1" "$file" &>our-log || failed+=("$file")
     [[ ! -e /sys/module/scsi_debug ]] || fail "$file has loaded the real module"
     ! has_disks scsi_debug || tcmu-mem delete --force scsi_debug
     [[ ${failed[*]} == *"$file" ]] || continue
     if "$1" "$file" &>theirs; then worse+=("$file"); else echo "$file fails on scsi_debug too: $(tail -n 4 theirs)"; fi
-    echo "$file on ours: $(tail -n 30 ours)"
+    echo "$file on ours: $(tail -n 30 our-log)"
   done
   echo "$(($# - 2 - ${#failed[@]})) of $(($# - 2)) passed"
   assert_eq "${worse[*]}" '' 'pass only on scsi_debug'
