@@ -149,6 +149,8 @@ fn block_limits(config: &Profile) -> Vec<u8> {
     if config.atomic {
         page[5] = config.max_compare_blocks();
         set_be(&mut page[44..48], config.max_atomic_blocks().into());
+        // A granularity of 0 means the same, but makes Linux warn whenever READ CAPACITY fails.
+        set_be(&mut page[52..56], 1);
     }
     page[4..].to_vec()
 }

@@ -60,7 +60,7 @@ fn limits_and_provisioning_follow_the_configuration() {
     });
     let limits =
         "00 b0 003c 00 ff 0008 00010000 00000080 00000000 ffffffff 00000400 00000008 80000000
-        0000000000800000 00002000 00000000 00000000 00000000 00000000";
+        0000000000800000 00002000 00000000 00000001 00000000 00000000";
     assert_eq!(vpd(&mut rig, 0xb0), Ok(hex(limits)));
     assert_eq!(vpd(&mut rig, 0xb2), Ok(hex("00 b2 0004 0b e4 02 00")));
     assert_eq!(
