@@ -114,7 +114,8 @@ test_fio_verifies_through_ublk_across_kills() { check_fio_across_kills ublk; }
 check_btrfs() { # TRANSPORT
   local disk round
   disk=$(tcmu-mem create d --size 256M --block-size 4096 --zoned 8M --cache volatile --via "$1")
-  mkfs.btrfs -q -m single -d single "$disk"
+  # A cut keeps whole physical blocks, and btrfs does not expect a write pointer within a tree node.
+  mkfs.btrfs -q -m single -d single --nodesize 4096 "$disk"
   mkdir mnt
   head -c 1M /dev/urandom >data
   for round in $(seq "$(rounds 2 6)"); do
