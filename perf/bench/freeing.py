@@ -5,10 +5,11 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from . import fio
+from . import disks, fio
 from .costs import block_reader, cost, daemon_memory, ratios, time_unit, timed
 from .plan import Cost, Plan
 from .rig import Daemon, Disk, Rig
@@ -87,10 +88,17 @@ def stalls(rig: Rig, plan: Plan) -> Iterator[Cost]:
 
 
 def small_rollback(rig: Rig, plan: Plan) -> Iterator[Cost]:
-    """What a rollback costs a reader whatever it frees: Linux and udev look at the disk again."""
+    """What a rollback costs a reader whatever it frees: Linux reads the partition table again."""
     rig.use_daemon(Daemon())
     waits = [longest_read_while_freeing(rig, "loop", "rollback", MIB) for _ in range(plan.rounds or 5)]
     yield cost(plan, "longest read during a rollback of 1 MiB, --via loop", time_unit(plan), waits)
+    for name, make in ("tcmu-mem", disks.ours()), ("scsi_debug", disks.scsi_debug):
+        with ExitStack() as undo:
+            device = rig.private_node(make(rig, undo, 64 * MIB).device)
+            settle()
+            reread = partial(run, "blockdev", "--rereadpt", device)
+            waits = [longest_read_during(device, reread) for _ in range(plan.rounds or 5)]
+        yield cost(plan, f"longest read during `blockdev --rereadpt` alone, {name}", time_unit(plan), waits)
 
 
 def fill_and_free(rig: Rig, size: int, figures: dict[str, list[float]]) -> None:

@@ -85,7 +85,7 @@ impl Device {
             epoll,
             waker,
             command: Command::default(),
-            gathering: Gathering::new(),
+            gathering: Gathering::default(),
         };
         device.reset()?;
         Ok(device)
@@ -121,7 +121,7 @@ impl Device {
     /// Sleeps until something happens, unless the ring has work already.
     #[inline]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Wake, Error> {
-        if self.ring.has_work() || self.gathering.gather(&self.ring) {
+        if self.ring.has_work() || self.gathering.gather(|| self.ring.waiting()) {
             return Ok(Wake::Ready);
         }
         let rounded_up = |time: Duration| {
@@ -140,7 +140,7 @@ impl Device {
                 Ok(Wake::Removed)
             }
             Ok(_) => {
-                self.gathering.look_at(&self.ring);
+                self.gathering.look_at(|| self.ring.waiting());
                 Ok(Wake::Ready)
             }
             Err(Errno::EINTR) => Ok(Wake::Interrupted),

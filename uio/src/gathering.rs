@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use crate::backoff::Backoff;
 use crate::polling::{TIMEOUT_FACTOR, has_one_cpu};
 use crate::priority::DEEP;
-use crate::ring::Ring;
 
 /// Yields in a row. The scheduler may come back before the initiator has finished.
 const MOST_YIELDS: usize = 4;
 /// A longer batch saves little more.
 const ENOUGH: usize = 32;
 
+#[derive(Debug)]
 struct Pause {
     lasted: Duration,
     ended: Instant,
@@ -28,6 +28,8 @@ impl Pause {
     }
 }
 
+/// Decides when a queue's thread yields in place of sleeping. It does nothing where there are several CPUs.
+#[derive(Debug)]
 pub struct Gathering {
     enabled: bool,
     /// Several commands have been in flight at once. A yield costs an initiator that waits for each.
@@ -36,8 +38,8 @@ pub struct Gathering {
     last: Option<Pause>,
 }
 
-impl Gathering {
-    pub fn new() -> Gathering {
+impl Default for Gathering {
+    fn default() -> Gathering {
         Gathering {
             enabled: has_one_cpu(),
             has_depth: false,
@@ -45,20 +47,28 @@ impl Gathering {
             last: None,
         }
     }
+}
 
-    /// Call it after a sleep.
+impl Gathering {
+    /// Call it after a sleep. `waiting` counts the commands that have come.
     #[inline]
-    pub fn look_at(&mut self, ring: &Ring) {
-        self.has_depth |= self.enabled && ring.waiting() > 1;
+    pub fn look_at(&mut self, waiting: impl FnOnce() -> usize) {
+        self.has_depth |= self.enabled && waiting() > 1;
     }
 
-    /// For an empty ring. Whether it has work now; if not, the caller sleeps.
+    /// For an empty queue, whose commands `waiting` counts. Whether it has any now; if not, the caller sleeps.
     #[inline]
-    pub fn gather(&mut self, ring: &Ring) -> bool {
-        self.has_depth && self.judge_and_yield(ring)
+    pub fn gather(&mut self, waiting: impl FnMut() -> usize) -> bool {
+        self.has_depth && self.judge_and_yield(waiting)
     }
 
-    fn judge_and_yield(&mut self, ring: &Ring) -> bool {
+    /// Whether `gather` may yield. The initiator should have its answers before it does.
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.has_depth
+    }
+
+    fn judge_and_yield(&mut self, mut waiting: impl FnMut() -> usize) -> bool {
         let began = Instant::now();
         if let Some(last) = self.last.take() {
             self.has_depth = last.has_paid(began);
@@ -71,7 +81,7 @@ impl Gathering {
         let mut commands = 0;
         for _ in 0..MOST_YIELDS {
             std::thread::yield_now();
-            let before = std::mem::replace(&mut commands, ring.waiting());
+            let before = std::mem::replace(&mut commands, waiting());
             if commands >= ENOUGH || (commands == before && commands > 0) {
                 break;
             }
@@ -82,7 +92,7 @@ impl Gathering {
             ended,
             commands,
         });
-        ring.has_work()
+        commands > 0
     }
 }
 

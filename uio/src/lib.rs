@@ -36,6 +36,7 @@ pub use buffer::Buffer;
 pub use configfs::{Backstore, CORE, Geometry, scan, wait_for};
 pub use device::{Device, Wake, Waker};
 pub use error::{Corruption, Error};
+pub use gathering::Gathering;
 pub use polling::Polling;
 pub use priority::Priority;
 pub use ring::{Command, Completion, Entry, Ring, Status, TaskManagement};

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use byteorder::{ByteOrder, NativeEndian};
 use io_uring::types::{Fd, Fixed, SubmitArgs, Timespec};
-use io_uring::{IoUring, cqueue, opcode, squeue};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::unistd::{SysconfVar, sysconf};
 
@@ -149,6 +149,21 @@ impl QueueRing {
                 .build()
                 .user_data(tag.into()),
         );
+    }
+
+    /// Sends what is queued, and counts the completions without waiting for any. `exchange` reports a failure.
+    pub fn poll(&mut self) -> usize {
+        let queued = self.ring.submission().len() as u32;
+        // SAFETY: no entry of this ring carries an address, and there is no argument.
+        let _ = unsafe {
+            (self.ring.submitter()).enter::<libc::sigset_t>(
+                queued,
+                0,
+                EnterFlags::GETEVENTS.bits(),
+                None,
+            )
+        };
+        self.ring.completion().len()
     }
 
     /// Sends what is queued, waits for completions, and calls `each` with the tag and the result of each.

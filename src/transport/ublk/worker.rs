@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io;
 
+use uio::Gathering;
+
 use super::abi::{self, Descriptor};
 use super::queue::{Queue, Tags};
 use super::uring::{QueueRing, WOKEN};
@@ -50,9 +52,13 @@ impl<'a> Worker<'a> {
         } = self;
         (0..depth).for_each(|tag| queue.port.tags.send(abi::FETCH_REQ, tag, 0));
         let mut batch = Vec::with_capacity(depth.into());
-        let mut live_tags = depth;
+        let (mut live_tags, mut gathering) = (depth, Gathering::default());
         while live_tags > 0 {
             let (timeout, mut woken) = (queue.time_to_next_release(), false);
+            let ring = &mut queue.port.tags;
+            if gathering.is_on() && ring.poll() == 0 {
+                gathering.gather(|| ring.poll());
+            }
             batch.clear();
             queue
                 .port
@@ -62,6 +68,7 @@ impl<'a> Worker<'a> {
                     (tag, 0) => batch.push(tag as u16),
                     _ => live_tags -= 1,
                 })?;
+            gathering.look_at(|| batch.len());
             if woken {
                 alarm.silence();
                 queue.port.tags.watch_waker();
