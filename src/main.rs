@@ -2,7 +2,6 @@
 //!
 //! This file chooses what the process is: a command, the daemon, its launcher, or a helper process.
 
-mod api;
 mod cli;
 mod daemon;
 mod engine;
@@ -17,11 +16,13 @@ use std::ffi::OsStr;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use tcmu_mem::api;
 
 use host::Helper;
 use transport::{nbd, ublk};
 
 fn help(name: &OsStr, task: &OsStr) -> Result<()> {
+    cli::print_errors_as_json();
     match name.to_str() {
         Some(host::Task::NAME) => host::Task::main(task),
         Some(host::ForgetPointers::NAME) => host::ForgetPointers::main(task),

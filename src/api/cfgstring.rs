@@ -15,7 +15,7 @@ use super::values::{choice_name, parse_choice, parse_switch};
 pub const SUBTYPE: &str = "mem";
 pub const CFGSTRING_HELP: &str =
     "Disks in RAM. cfgstring is 'default' or key=value;key=value, as in limit=64M;physical=4096";
-const KEYS: &str = "physical, limit, serial, vendor, product, read-only, rotational, allow-erase, from, cache, persist";
+const KEYS: &str = "physical, limit, serial, vendor, product, read-only, rotational, allow-erase, from, format, allow-backing, cache, persist";
 /// The kernel keeps 255 bytes of `mem/CFGSTRING`.
 const MAX_LEN: usize = 255 - SUBTYPE.len() - 1;
 /// What fits after the subtype of any instance. Past it, keys take their short spellings.
@@ -38,6 +38,10 @@ fn parse_image(text: &str) -> Result<PathBuf> {
 
 impl Options {
     pub fn from_cfgstring(text: &str) -> Result<Options> {
+        Options::with_cfgstring(Options::default(), text)
+    }
+
+    pub(super) fn with_cfgstring(mut options: Options, text: &str) -> Result<Options> {
         require!(
             text.len() <= MAX_LEN,
             Invalid,
@@ -49,7 +53,6 @@ impl Options {
             Invalid,
             "targetcli cuts a cfgstring at a comma or a space; part keys with ';', and write %2C or %20 in a value"
         );
-        let mut options = Options::default();
         let mut seen = Vec::new();
         for item in text
             .split(';')
@@ -116,6 +119,8 @@ impl Options {
             "rotational" => self.rotational = parse_switch(value)?,
             "allow-erase" => self.allow_erase = parse_switch(value)?,
             "from" => self.from = Some(parse_image(text()?)?),
+            "format" => self.image.format = Some(parse_choice(text()?)?),
+            "allow-backing" => self.image.allow_backing = parse_switch(value)?,
             "cache" => self.cache = Some(parse_choice(text()?)?),
             "persist" => self.persist = parse_switch(value)?,
             "origin" => self.origin = Some(parse_choice(text()?)?),
@@ -141,6 +146,8 @@ impl Options {
                     .as_ref()
                     .map(|path| path.to_string_lossy().into_owned()),
             ),
+            ("format", self.image.format.as_ref().map(choice_name)),
+            ("allow-backing", switch(self.image.allow_backing)),
             ("cache", self.cache.as_ref().map(choice_name)),
             ("persist", switch(self.persist)),
             ("origin", self.origin.as_ref().map(choice_name)),
@@ -178,7 +185,7 @@ mod tests {
     use clap::Args;
 
     use super::*;
-    use crate::api::{Cache, Origin};
+    use crate::api::{Cache, Format, ImageOptions, Origin};
 
     #[test]
     fn every_option_survives_the_trip() {
@@ -192,6 +199,10 @@ mod tests {
             rotational: true,
             allow_erase: true,
             from: Some("/srv/é 1.img".into()),
+            image: ImageOptions {
+                format: Some(Format::Raw),
+                allow_backing: true,
+            },
             cache: Some(Cache::Volatile),
             persist: true,
             origin: Some(Origin::Clone),

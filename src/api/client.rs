@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -23,13 +23,45 @@ pub const CHAP_SECRET_VARIABLE: &str = "TCMU_MEM_CHAP_SECRET";
 /// Long enough for a daemon to reopen a thousand disks.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Makes disks in one instance of tcmu-mem. Threads may share it.
+#[derive(Debug, Clone)]
 pub struct Client {
+    #[doc(hidden)]
     pub instance: Instance,
     /// The `tcmu-mem` that starts a daemon.
+    #[doc(hidden)]
     pub program: PathBuf,
+    #[doc(hidden)]
     pub on_warning: fn(&str),
 }
 
+impl Client {
+    /// For the instance that the `tcmu-mem` command would use: `$TCMU_MEM_DIR`, or this user's own.
+    pub fn new() -> Result<Client> {
+        Instance::from_environment().map(Client::of)
+    }
+
+    /// For the instance in this folder, which is made if need be.
+    pub fn in_folder(folder: impl AsRef<Path>) -> Result<Client> {
+        Instance::at(folder.as_ref()).map(Client::of)
+    }
+
+    /// Starts a daemon from this file, and not from the `tcmu-mem` on `PATH`. Give an absolute path.
+    pub fn with_program(mut self, program: impl Into<PathBuf>) -> Client {
+        self.program = program.into();
+        self
+    }
+
+    fn of(instance: Instance) -> Client {
+        Client {
+            instance,
+            program: "tcmu-mem".into(),
+            on_warning: |warning| eprintln!("{ERROR_PREFIX}{warning}"),
+        }
+    }
+}
+
+#[doc(hidden)]
 impl Client {
     /// None if no daemon runs.
     pub fn try_connect(&self) -> Result<Option<Connection>> {
@@ -98,7 +130,14 @@ impl Client {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
-            .spawn()?;
+            .spawn()
+            .map_err(|error| match Error::of_file(&error) {
+                error if error.kind == ErrorKind::NotFound => error!(
+                    NotFound,
+                    "there is no program {:?}; install tcmu-mem, and put it on PATH", self.program
+                ),
+                error => error,
+            })?;
         let mut said = String::new();
         launcher
             .stderr

@@ -9,7 +9,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::error::{Error, Result, error, refuse, require};
-use super::protocol::{FIRST_PROTOCOL, Greeting, Hello, PROTOCOL, Reply, Request, mismatch};
+use super::protocol::{
+    FIRST_PROTOCOL, Greeting, Hello, LoadStep, PROTOCOL, Reply, Request, mismatch,
+};
 
 /// A crash state can name every entry of a full log.
 const MAX_REQUEST_BYTES: u64 = 64 << 20;
@@ -17,11 +19,13 @@ const MAX_REPLY_BYTES: u64 = 256 << 20;
 const MAX_FRAME_BYTES: u32 = 16 << 20;
 /// In place of a frame's length.
 const END: u32 = u32::MAX;
+const STEP: u32 = END - 1;
 
-/// Each carries a number: an offset or a length for an image, the count of dropped commands for a trace.
+/// The number is an offset or a length for an image, the count of dropped commands for a trace.
 pub enum Frame<'a> {
     Bytes(u64, &'a [u8]),
     End(u64),
+    Step(LoadStep),
 }
 
 pub struct Connection {
@@ -83,9 +87,13 @@ impl Connection {
         let (number, len, bytes) = match frame {
             Frame::Bytes(number, bytes) => (number, bytes.len() as u32, bytes),
             Frame::End(number) => (number, END, &[][..]),
+            Frame::Step(_) => (0, STEP, &[][..]),
         };
         self.write(&[&number.to_ne_bytes()[..], &len.to_ne_bytes()].concat())?;
-        self.write(bytes)
+        match frame {
+            Frame::Step(step) => self.send(&step),
+            _ => self.write(bytes),
+        }
     }
 
     pub fn receive_frame(&mut self) -> Result<Frame<'_>> {
@@ -93,6 +101,7 @@ impl Connection {
         let number = self.stream.read_u64::<NativeEndian>().map_err(gone)?;
         match self.stream.read_u32::<NativeEndian>().map_err(gone)? {
             END => Ok(Frame::End(number)),
+            STEP => parse(&self.receive_line(MAX_FRAME_BYTES.into())?).map(Frame::Step),
             len if len > MAX_FRAME_BYTES => refuse!(Limit, "a frame of {len} bytes is too long"),
             len => {
                 self.frame.resize(len as usize, 0);

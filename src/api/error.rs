@@ -1,15 +1,19 @@
 //! Why something was refused: a kind for programs, and a message that names the cause and the remedy.
 
-use std::fmt;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
+/// What went wrong. `--json` spells these in kebab case.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum ErrorKind {
     /// The request makes no sense, by itself or for this disk.
     Invalid,
+    /// There is no such disk, snapshot, path, rule, file or program.
     NotFound,
+    /// The name is taken.
     AlreadyExists,
     /// Something is using the disk.
     InUse,
@@ -17,9 +21,11 @@ pub enum ErrorKind {
     NotReady,
     /// A count or the memory is at its limit.
     Limit,
-    /// This kernel or transport cannot do it.
+    /// This kernel or transport cannot do it, or the image is in a format that cannot be read.
     Unsupported,
+    /// It needs root, or the instance or the file is another user's.
     PermissionDenied,
+    /// No daemon runs, or none can be started.
     NoDaemon,
     /// The other end has gone.
     Disconnected,
@@ -30,29 +36,39 @@ pub enum ErrorKind {
     System,
 }
 
+/// Why something was refused.
 #[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Error {
+    /// For programs.
     pub kind: ErrorKind,
+    /// For people: the cause and the remedy. Its words may change.
     pub message: String,
 }
 
+/// The result of every call of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error of a kind, with a formatted message.
-macro_rules! error {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __error {
     ($kind:ident, $($message:tt)+) => {
         $crate::api::Error { kind: $crate::api::ErrorKind::$kind, message: format!($($message)+) }
     };
 }
 
 /// Returns such an error.
-macro_rules! refuse {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __refuse {
     ($($error:tt)+) => { return Err($crate::api::error!($($error)+).into()) };
 }
 
 /// Returns such an error unless the condition holds.
-macro_rules! require {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __require {
     ($condition:expr, $($error:tt)+) => {
         if !$condition {
             $crate::api::refuse!($($error)+);
@@ -60,8 +76,9 @@ macro_rules! require {
     };
 }
 
-pub(crate) use {error, refuse, require};
+pub use {__error as error, __refuse as refuse, __require as require};
 
+#[doc(hidden)]
 impl Error {
     /// Puts what was being done in front of the message.
     pub fn during(self, doing: impl fmt::Display) -> Error {
@@ -74,7 +91,10 @@ impl Error {
     /// Joins the messages of a chain of causes. The outermost of this type gives the kind.
     pub fn from_chain(error: &(dyn std::error::Error + 'static)) -> Error {
         let chain = || std::iter::successors(Some(error), |error| error.source());
-        let typed = chain().find_map(|error| error.downcast_ref::<Error>());
+        let typed = chain().find_map(|error| {
+            let within = || error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref();
+            error.downcast_ref::<Error>().or_else(within)
+        });
         Error {
             kind: typed.map_or(ErrorKind::System, |error| error.kind),
             message: chain()
@@ -82,6 +102,17 @@ impl Error {
                 .collect::<Vec<_>>()
                 .join(": "),
         }
+    }
+
+    /// For a file or a program that the user has named.
+    pub fn of_file(error: &io::Error) -> Error {
+        let kind = match error.kind() {
+            io::ErrorKind::NotFound => ErrorKind::NotFound,
+            io::ErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
+            _ => ErrorKind::System,
+        };
+        let message = error.to_string();
+        Error { kind, message }
     }
 
     pub fn no_such_disk(name: &str) -> Error {
@@ -107,8 +138,8 @@ impl Error {
     }
 }
 
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Error {
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Error {
         Error::from_chain(&error)
     }
 }

@@ -17,5 +17,7 @@ pub const MAX_NAME_LEN: usize = 64;
 /// Paths from one `create`.
 pub const MAX_PATHS: u8 = 16;
 pub const MAX_NBD_SOCKETS: u8 = 16;
+/// Of a decompressor. It is the most that `xz` or `zstd --long` can be told to use.
+pub const MAX_WINDOW: u64 = 2 << 30;
 pub const MAX_SOCKET_PATH_LEN: usize = 107;
 pub const MAX_DURATION: Duration = Duration::from_secs(24 * 60 * 60);

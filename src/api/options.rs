@@ -6,6 +6,7 @@ use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, require};
+use super::format::ImageOptions;
 use super::model::Model;
 use super::values::{check_size, human_size, parse_identity, parse_size};
 
@@ -61,9 +62,12 @@ pub struct Options {
     /// Accept FORMAT UNIT, SANITIZE and WRITE SAME with NDOB, which reservations do not fence
     #[arg(long)]
     pub allow_erase: bool,
-    /// Raw image to load, plain or gzip, xz or zstd; - is standard input
+    /// Image to load: raw, qcow2, VMDK, VHD and others, also compressed or in a tar; - is standard input
     #[arg(long, value_name = "FILE")]
     pub from: Option<PathBuf>,
+    #[command(flatten)]
+    #[serde(skip_serializing_if = "ImageOptions::is_default")]
+    pub image: ImageOptions,
     /// Write cache [default: none]
     #[arg(long, value_name = "MODE")]
     pub cache: Option<Cache>,
@@ -84,7 +88,16 @@ impl Options {
         self.cache == Some(Cache::Volatile) || self.model.record
     }
 
+    pub fn forget_image(&mut self) {
+        (self.from, self.image) = Default::default();
+    }
+
     pub fn validate(&self, block_size: u32) -> Result<()> {
+        require!(
+            self.from.is_some() || self.image.is_default(),
+            Invalid,
+            "format and allow-backing say how to read an image; add from, or leave them out"
+        );
         self.limit.map(check_limit).transpose()?;
         self.serial.as_deref().map(parse_serial).transpose()?;
         self.vendor.as_deref().map(parse_vendor).transpose()?;

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
-//! | 3 | The log's requests, `Diff`, `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, and the fault kinds after `offline` |
+//! | 3 | The log's requests, `Diff`, `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, `Export`, the options' `image`, the steps of a load, an image that the daemon opens, and the fault kinds after `offline` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -67,6 +67,21 @@ pub fn mismatch(cause: impl std::fmt::Display) -> Error {
         Protocol,
         "the daemon and this command are of different releases ({cause}); restart the daemon with the newer one"
     )
+}
+
+/// What a client asks for among an image's frames, so that qemu-img can convert the image.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum LoadStep {
+    /// The frames up to the next end fill a hidden disk.
+    Unpack,
+    /// The daemon replies, is passed a socket, and serves that hidden disk on it through NBD.
+    ServeUnpacked,
+    /// Likewise for an empty disk of this size. What it holds at the last frame is the image.
+    ServeEmpty(u64),
+}
+
+impl LoadStep {
+    pub const FIRST_PROTOCOL: u32 = 3;
 }
 
 #[derive(Serialize, Deserialize)]
@@ -139,6 +154,8 @@ pub enum Request {
     },
     /// A reply, and then the image's frames.
     Save(DiskOrSnapshot),
+    /// After its reply the daemon is passed a socket, and serves that instant on it through NBD.
+    Export(DiskOrSnapshot),
     FaultAdd {
         name: String,
         rule: Rule,
@@ -186,6 +203,8 @@ impl Request {
             Request::Create(spec)
                 if !spec.options.model.is_plain()
                     || spec.options.has_padded_identity()
+                    || !spec.options.image.is_default()
+                    || spec.image_to_open().is_some()
                     || spec.faults.iter().any(|rule| rule.kind.feature().is_some()) =>
             {
                 3
@@ -198,6 +217,7 @@ impl Request {
             | Request::RestartLog { .. }
             | Request::Mark { .. }
             | Request::Replay { .. }
+            | Request::Export(_)
             | Request::Diff { .. } => 3,
             Request::Create(spec) if spec.options.persist => 2,
             Request::GrantOwned { .. } | Request::KeepOwned => 2,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
 
-use super::error::{Result, error, refuse, require, usage_line};
+use super::error::{Error, Result, error, refuse, require, usage_line};
 use super::limits::MAX_DURATION;
 use super::options::Options;
 use super::values::parse_duration;
@@ -80,35 +80,51 @@ impl Blocks {
     }
 }
 
+/// A fault rule. It is parsed from the words that `tcmu-mem fault add NAME` takes.
+///
+/// ```
+/// let rule: tcmu_mem::Rule = "error --on write --after 10 --count 1".parse()?;
+/// # Ok::<(), tcmu_mem::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[command(about = None, long_about = None)]
 pub struct Rule {
     /// What the initiator sees
+    #[arg(ignore_case = true)]
+    #[doc(hidden)]
     pub kind: Effect,
     /// The commands that it strikes [default: read for bad-sector, corrupt and short, write for lost-write, else any]
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
+    #[doc(hidden)]
     pub on: Option<On>,
     /// Only commands that touch this logical block, or these
     #[arg(long, value_name = "A[-B]", value_parser = parse_blocks)]
+    #[doc(hidden)]
     pub lba: Option<Blocks>,
     /// Let the first N such commands pass
     #[arg(long, value_name = "N", default_value_t = 0)]
+    #[doc(hidden)]
     pub after: u64,
     /// Strike at most N times
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    #[doc(hidden)]
     pub count: Option<u64>,
     /// Strike each such command with this probability, as 0.01 or 1%
     #[arg(long, value_name = "P", value_parser = parse_chance)]
+    #[doc(hidden)]
     pub chance: Option<f64>,
     /// Decides which commands --chance strikes, and which bit `corrupt` flips
     #[arg(long, value_name = "N", default_value_t = 0)]
+    #[doc(hidden)]
     pub seed: u64,
     /// Sense key, code and qualifier of `error`, in hex [default: 04/44/00]
     #[arg(long, value_name = "KK/AA/QQ", value_parser = parse_sense)]
+    #[doc(hidden)]
     pub sense: Option<[u8; 3]>,
     /// How late `delay` makes a command
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[doc(hidden)]
     pub delay: Option<Duration>,
 }
 
@@ -122,14 +138,14 @@ struct RuleArgs {
 
 fn parse_blocks(text: &str) -> Result<Blocks> {
     let number = |text: &str| {
+        let text = text.trim().to_ascii_lowercase();
         let parsed = text
-            .trim()
             .strip_prefix("0x")
-            .map_or_else(|| text.trim().parse(), |hex| u64::from_str_radix(hex, 16));
+            .map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16));
         parsed.map_err(|_| {
             error!(
                 Invalid,
-                "write a block number or a range, as 100 or 100-199"
+                "write a block number or a range, as 100, 100-199 or 0x1000"
             )
         })
     };
@@ -184,6 +200,35 @@ fn check_sense(bytes: &[u8]) -> Result<[u8; 3]> {
     }
 }
 
+impl Rule {
+    /// Reads of this logical block fail with MEDIUM ERROR until it is rewritten.
+    pub fn bad_sector(lba: u64) -> Rule {
+        Rule {
+            kind: Effect::BadSector,
+            on: None,
+            lba: Some(Blocks {
+                first: lba,
+                last: lba,
+            }),
+            after: 0,
+            count: None,
+            chance: None,
+            seed: 0,
+            sense: None,
+            delay: None,
+        }
+    }
+}
+
+impl std::str::FromStr for Rule {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Rule> {
+        Rule::parse(text)
+    }
+}
+
+#[doc(hidden)]
 impl Rule {
     pub fn parse(text: &str) -> Result<Rule> {
         let words = shlex::split(text).ok_or_else(|| error!(Invalid, "a quote is not closed"))?;

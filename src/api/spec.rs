@@ -1,6 +1,7 @@
 //! What a user asks for. The CLI, a cfgstring and the daemon all refuse through `validate`.
 
 use std::fmt;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -55,31 +56,51 @@ pub enum Source {
     Clone(DiskOrSnapshot),
 }
 
-/// A field that is None takes its default, or in a clone its parent's value.
+/// Describes a disk for [`Client::create`](crate::Client::create).
+///
+/// ```
+/// use tcmu_mem::{DiskSpec, Via};
+///
+/// let spec = DiskSpec::new(1 << 40).block_size(4096).limit(256 << 20).via(Via::Ublk);
+/// ```
+// A field that is None takes its default, or in a clone its parent's value.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DiskSpec {
+    #[doc(hidden)]
     pub name: String,
+    #[doc(hidden)]
     pub size: Option<u64>,
+    #[doc(hidden)]
     pub block_size: Option<u32>,
+    #[doc(hidden)]
     pub timeout_seconds: Option<u32>,
+    #[doc(hidden)]
     pub options: Options,
+    #[doc(hidden)]
     #[serde(rename = "contents")]
     pub source: Source,
     /// Of a clone: the point in its source's log that it starts from.
+    #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub point: Option<Point>,
+    #[doc(hidden)]
     #[serde(rename = "way")]
     pub transport: Transport,
     /// With a layout, the number of hosts.
+    #[doc(hidden)]
     pub paths: u8,
+    #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layout: Option<Layout>,
+    #[doc(hidden)]
     pub faults: Vec<Rule>,
     /// It goes with the process that asks for it.
+    #[doc(hidden)]
     pub owned: bool,
 }
 
+#[doc(hidden)]
 impl DiskSpec {
     /// A backstore that someone else has made, whose name need only be short enough.
     pub fn of_backstore(
@@ -105,6 +126,11 @@ impl DiskSpec {
             "a name has at most {MAX_NAME_LEN} characters; create it again with a shorter one"
         );
         spec.validate_all_but_name().map(|()| spec)
+    }
+
+    /// The image that the daemon has to open, since the client sends none.
+    pub fn image_to_open(&self) -> Option<&Path> {
+        (self.options.from.as_deref()).filter(|_| self.source == Source::Empty)
     }
 
     /// For a disk that is not a clone.

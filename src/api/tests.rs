@@ -42,6 +42,8 @@ const VERSION_3: &[&str] = &[
     r#"{"Mark":{"name":"d","text":"t"}}"#,
     r#"{"Replay":{"source":"s","name":"d","point":{"at":2,"lost":[{"entry":1,"part":[0,512]}]}}}"#,
     r#"{"Diff":{"one":{"name":"d","tag":null},"other":{"name":"d","tag":"t"}}}"#,
+    r#"{"Export":{"name":"d","tag":null}}"#,
+    r#"{"Create":{"name":"d","size":null,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":"/i","image":{"format":"raw","allow_backing":true},"cache":null,"origin":null},"contents":"Empty","way":"Loop","paths":1,"faults":[],"owned":false}}"#,
     r#"{"Eject":{"name":"d","force":true}}"#,
     r#"{"Insert":{"name":"d","image":false}}"#,
     r#"{"Health":{"name":"d","change":{"set":{"temperature":40,"predict_failure":true,"fail_self_test":false},"reset":false}}}"#,

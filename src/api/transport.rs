@@ -4,11 +4,42 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
+use clap::ValueEnum;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, error, require};
 use super::limits::{MAX_NBD_SOCKETS, MAX_SOCKET_PATH_LEN};
+
+const DEFAULT_NBD_SOCKETS: u8 = 2;
+
+/// A transport.
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+#[non_exhaustive]
+pub enum Via {
+    /// A SCSI disk of this machine, /dev/sdX
+    Loop,
+    /// An iSCSI target, given as an iscsi:// URL
+    Iscsi,
+    /// /dev/ublkbN: the fastest, and not SCSI
+    Ublk,
+    /// /dev/nbdN, or with --listen a socket for qemu and nbdcopy
+    Nbd,
+}
+
+#[doc(hidden)]
+impl From<Via> for Transport {
+    fn from(via: Via) -> Transport {
+        match via {
+            Via::Loop => Transport::Loop,
+            Via::Iscsi => Transport::Iscsi(IscsiAccess::default()),
+            Via::Ublk => Transport::Ublk,
+            Via::Nbd => Transport::NbdDevice {
+                sockets: DEFAULT_NBD_SOCKETS,
+            },
+        }
+    }
+}
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{ArgGroup, Args, Parser, Subcommand, value_parser};
 
 use super::scsi_debug::ScsiDebug;
 use crate::api::limits::{MAX_NBD_SOCKETS, MAX_PATHS};
 use crate::api::{
-    DiskOrSnapshot, HealthChange, Keep, Lost, NbdAddress, Options, PathState, Rule, Settings,
-    parse_block_size, parse_iqn, parse_mark, parse_name, parse_portal, parse_seconds, parse_size,
-    parse_timeout,
+    DiskOrSnapshot, Format, HealthChange, ImageOptions, Keep, Lost, NbdAddress, Options, PathState,
+    Rule, Settings, Via, parse_block_size, parse_iqn, parse_mark, parse_name, parse_portal,
+    parse_seconds, parse_size, parse_timeout,
 };
 use crate::host::Filesystem;
 
@@ -22,16 +22,24 @@ Examples:
   tcmu-mem run --size 4T -- sh -c 'mkfs.xfs \"$DISK\" && ./my-tests \"$DISK\"'
   tcmu-mem fault add scratch bad-sector --lba 100
 
-Sizes are binary: 512M, 1g, 1.5GiB. Durations: 50us, 10ms, 2s.
-TCMU_MEM_DIR=FOLDER chooses an instance of your own, which needs no root.
-Exit status: 0 on success, 1 on failure, 2 on bad usage.";
+Values:
+  Sizes are binary: 512M, 1g, 1.5GiB. Durations: 50us, 10ms, 2s.
+
+Environment:
+  TCMU_MEM_DIR=FOLDER chooses an instance of your own, which needs no root.
+
+Exit status:
+  0 on success, 1 on failure, 2 on bad usage.";
 
 const CRASH_EXAMPLE: &str = "\
-Example:
+Examples:
   tcmu-mem crash --setup 'echo old >$MNT/file' --run 'echo new >$MNT/file' --check 'test -s $MNT/file'
 
-Commands go to sh -c, with $DISK and $MNT.
-Exit status: 0 if every state passed, 1 if one failed, 2 on bad usage, 3 if nothing was tested.";
+Environment:
+  Commands go to sh -c, with $DISK and $MNT. The disk has 512M and 4096-byte blocks unless its options say otherwise.
+
+Exit status:
+  0 if every state passed, 1 if one failed, 2 on bad usage, 3 if nothing was tested.";
 
 /// Real SCSI disks in RAM
 #[derive(Parser)]
@@ -97,13 +105,12 @@ pub enum Command {
         force: bool,
     },
     /// Freeze this moment as NAME@TAG
-    Snapshot {
-        name: String,
-        #[arg(value_parser = parse_name)]
-        tag: String,
-    },
+    Snapshot(TagArgs),
     /// Make a disk that shares another's memory until written, and print its device
-    #[command(mut_arg("from", |from| from.hide(true)))]
+    #[command(mut_args(|arg| {
+        let is_for_images = ["from", "format", "allow_backing"].contains(&arg.get_id().as_str());
+        arg.hide(is_for_images)
+    }))]
     Clone {
         #[arg(value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse, conflicts_with = "from")]
         source: DiskOrSnapshot,
@@ -143,12 +150,16 @@ pub enum Command {
         json: bool,
     },
     /// Return a disk that is not mounted to a snapshot
-    Rollback { name: String, tag: String },
-    /// Write a sparse raw image of one instant, atomically
+    Rollback(TagArgs),
+    /// Write an image of one instant, atomically
     Save {
         #[arg(value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse)]
         what: DiskOrSnapshot,
+        /// Its name tells the format, as .qcow2, .vmdk, .zst, .gz or .xz, or else it is raw; - is standard output
         file: PathBuf,
+        /// The format, whatever the name says
+        #[arg(long)]
+        format: Option<Format>,
     },
     /// Take a removable medium out; its data stays
     Eject {
@@ -163,6 +174,8 @@ pub enum Command {
         /// The new medium's image, whose size the disk takes; the old medium's data goes
         #[arg(long, value_name = "FILE")]
         from: Option<PathBuf>,
+        #[command(flatten)]
+        image: ImageOptions,
     },
     /// Set what smartctl and smartd are told; with no option, show it
     Health {
@@ -228,6 +241,14 @@ const JSON: &str = "Print JSON";
 const DISK_AS_JSON: &str = "Print the disk as `list --json` gives it";
 
 #[derive(Args)]
+pub struct TagArgs {
+    #[arg(value_name = "NAME[@TAG]")]
+    pub name: String,
+    #[arg(value_parser = parse_name)]
+    pub tag: Option<String>,
+}
+
+#[derive(Args)]
 pub struct DiskArgs {
     /// Capacity, up to 1P; memory is taken only for what is written
     #[arg(long, value_parser = parse_size)]
@@ -251,18 +272,6 @@ pub struct DiskArgs {
     pub paths: u8,
     #[command(flatten)]
     pub transport: TransportArgs,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-pub enum Via {
-    /// A SCSI disk of this machine, /dev/sdX
-    Loop,
-    /// An iSCSI target, printed as an iscsi:// URL
-    Iscsi,
-    /// /dev/ublkbN: the fastest, and not SCSI
-    Ublk,
-    /// /dev/nbdN, or with --listen a socket for qemu and nbdcopy
-    Nbd,
 }
 
 #[derive(Args)]
@@ -411,9 +420,6 @@ pub struct CrashArgs {
     pub junit: Option<PathBuf>,
     #[command(flatten)]
     pub point: PointArgs,
-    #[command(
-        flatten,
-        next_help_heading = "The disk, by default 512M with 4096-byte blocks"
-    )]
+    #[command(flatten, next_help_heading = "Disk options")]
     pub disk: DiskArgs,
 }

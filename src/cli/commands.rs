@@ -3,18 +3,14 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser};
 
-use super::args::{Cli, Command, FaultCommand};
+use super::args::{Command, FaultCommand};
 use super::connect::{ask, client};
 use super::output::{print_lines, warn};
 use super::scsi_debug::stand_ins;
 use super::status::BadUsage;
-use super::{crash, create, doctor, drive, list, log, run, save, stats, trace};
-use crate::api::{
-    Cut, DiskOrSnapshot, Instance, Keep, Request, Settings, error, refuse, usage_line,
-};
+use super::{crash, create, doctor, drive, list, log, manual, parser, run, save, stats, trace};
+use crate::api::{Cut, DiskOrSnapshot, Instance, Keep, Request, Settings, refuse};
 use crate::host::BUS_POLICY;
 
 /// Takes the name of what has been removed.
@@ -29,23 +25,10 @@ pub struct InProcess {
 }
 
 pub fn main(in_process: &InProcess) -> Result<ExitCode> {
-    let mistake = match Cli::try_parse() {
-        Ok(cli) => {
-            let outcome = execute(cli.command, in_process);
-            // The daemon does not see the nodes that commands have made in another `/dev`.
-            crate::host::nodes::refresh();
-            return outcome;
-        }
-        Err(error)
-            if !error.use_stderr()
-                || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
-        {
-            error.exit()
-        }
-        Err(error) if error.kind() == ErrorKind::ValueValidation => usage_line(&error),
-        Err(error) => format!("{}; see --help", usage_line(&error)),
-    };
-    Err(BadUsage(error!(Invalid, "{mistake}")).into())
+    let outcome = execute(parser::parse()?.command, in_process);
+    // The daemon does not see the nodes that commands have made in another `/dev`.
+    crate::host::nodes::refresh();
+    outcome
 }
 
 fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
@@ -110,11 +93,17 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
         }
         Command::Resize { name, size } => ask(&Request::Resize { name, size })?,
         Command::Delete { what, force } => delete(what, force, in_process)?,
-        Command::Snapshot { name, tag } => ask(&Request::Snapshot { name, tag })?,
-        Command::Rollback { name, tag } => ask(&Request::Rollback { name, tag })?,
-        Command::Save { what, file } => save::save(what, &file)?,
+        Command::Snapshot(arguments) => {
+            let (name, tag) = arguments.split()?;
+            ask(&Request::Snapshot { name, tag })?
+        }
+        Command::Rollback(arguments) => {
+            let (name, tag) = arguments.split()?;
+            ask(&Request::Rollback { name, tag })?
+        }
+        Command::Save { what, file, format } => save::save(what, &file, format)?,
         Command::Eject { name, force } => ask(&Request::Eject { name, force })?,
-        Command::Insert { name, from } => drive::insert(name, from.as_deref())?,
+        Command::Insert { name, from, image } => drive::insert(name, from.as_deref(), image)?,
         Command::Health { name, change, json } => drive::health(name, change, json)?,
         Command::Fault(FaultCommand::Add { name, rule }) => {
             rule.validate().map_err(BadUsage)?;
@@ -145,10 +134,10 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
         Command::Trace(arguments) => trace::record(&arguments)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "tcmu-mem", &mut script);
+            clap_complete::generate(shell, &mut parser::definition(), "tcmu-mem", &mut script);
             print_lines(String::from_utf8_lossy(&script).lines())?;
         }
-        Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
+        Command::Manual { folder } => manual::write(parser::definition(), &folder)?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -165,25 +154,4 @@ fn delete(what: DiskOrSnapshot, force: bool, in_process: &InProcess) -> Result<(
         None => client.connect()?,
     };
     Ok(connection.ask_and_close(&Request::Delete { what, force })?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_definition_is_consistent() {
-        Cli::command().debug_assert();
-    }
-
-    #[test]
-    fn a_mistake_is_one_line_that_keeps_the_tip() {
-        let error = Cli::try_parse_from(["tcmu-mem", "create", "d", "--sise", "1G"])
-            .err()
-            .unwrap();
-        assert_eq!(
-            usage_line(&error),
-            "unexpected argument '--sise' found; tip: a similar argument exists: '--size'"
-        );
-    }
 }

@@ -7,19 +7,18 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-use super::args::{DiskArgs, TransportArgs, Via};
+use super::args::{DiskArgs, TransportArgs};
 use super::connect::client;
 use super::list;
 use super::output::{progress_bar, warn};
 use super::status::BadUsage;
 use crate::api::{
     CHAP_SECRET_VARIABLE, Connection, DiskOrSnapshot, DiskSpec, Error, ErrorKind, IscsiAccess,
-    Origin, Request, Source, Transport, error, parse_serial,
+    Origin, Request, Source, Transport, Via, error, parse_serial,
 };
 use crate::host::BlockDevice;
-use crate::image::{Image, can_send_from_file};
+use crate::image::Image;
 
-const DEFAULT_NBD_SOCKETS: u8 = 2;
 const MAX_SECRET_FILE_BYTES: u64 = 4096;
 
 /// Takes the file as editors save it: with a line end, and perhaps a byte order mark.
@@ -47,14 +46,11 @@ impl TransportArgs {
             (_, Some(address)) if !address.is_local() && !self.allow_remote => {
                 "NBD has no authentication, so anyone who can reach that address would have the disk; add --allow-remote if you mean it"
             }
-            (Via::Loop, _) => return Ok(Transport::Loop),
             (Via::Iscsi, _) => return self.access().map(Transport::Iscsi),
-            (Via::Ublk, _) => return Ok(Transport::Ublk),
-            (Via::Nbd, Some(address)) => return Ok(Transport::NbdListener(address.clone())),
-            (Via::Nbd, None) => {
-                return Ok(Transport::NbdDevice {
-                    sockets: self.sockets.unwrap_or(DEFAULT_NBD_SOCKETS),
-                });
+            (_, Some(address)) => return Ok(Transport::NbdListener(address.clone())),
+            (via, None) => {
+                let device = self.sockets.map(|sockets| Transport::NbdDevice { sockets });
+                return Ok(device.unwrap_or(via.into()));
             }
         };
         Err(BadUsage(error!(Invalid, "{mistake}")).into())
@@ -120,15 +116,15 @@ fn open_image(spec: &mut DiskSpec) -> Result<Option<Image>> {
     let Some(path) = spec.options.from.take() else {
         return Ok(None);
     };
-    let image = Image::open(&path, progress_bar("loading"))?;
+    let image = Image::open(&path, spec.options.image, progress_bar("loading"), warn)?;
     spec.source = Source::Image(image.known_len());
     let reloadable = image.can_be_reopened && spec.options.origin.is_none();
     spec.options.from = std::fs::canonicalize(&path)
         .ok()
         .filter(|path| reloadable && path.to_str().is_some());
     if spec.options.from.is_none() || spec.options.to_cfgstring().is_err() {
-        (spec.options.from, spec.options.origin) =
-            (None, spec.options.origin.or(Some(Origin::Image)));
+        spec.options.forget_image();
+        spec.options.origin.get_or_insert(Origin::Image);
     }
     Ok(Some(image))
 }
@@ -155,13 +151,11 @@ pub fn create_each(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()
         }
         // An image is read once, since a pipe allows no more, and the disks share its memory.
         if let Some(first) = disks.names.first().filter(|_| model.options.from.is_some()) {
-            (spec.options.from, spec.source) = (
-                None,
-                Source::Clone(DiskOrSnapshot {
-                    name: first.clone(),
-                    tag: None,
-                }),
-            );
+            spec.options.forget_image();
+            spec.source = Source::Clone(DiskOrSnapshot {
+                name: first.clone(),
+                tag: None,
+            });
         }
         let name = spec.name.clone();
         disks.paths.extend(create(spec)?);
@@ -237,8 +231,8 @@ pub fn converse<T: DeserializeOwned>(
         return Ok(connection.ask(request)?);
     };
     connection.ask::<()>(request)?;
-    let from_file = can_send_from_file(connection);
-    match image.send(connection, from_file) {
+    let protocol = connection.protocol();
+    match image.send(connection, protocol) {
         // A daemon that stops reading has said why.
         Err(error) if Error::from_chain(&*error).kind == ErrorKind::Disconnected => {}
         sent => sent?,

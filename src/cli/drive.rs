@@ -6,13 +6,13 @@ use anyhow::Result;
 
 use super::connect::{ask, client};
 use super::create::converse;
-use super::output::{print_json, print_lines, progress_bar};
-use crate::api::{Health, HealthChange, Request};
+use super::output::{print_json, print_lines, progress_bar, warn};
+use crate::api::{Health, HealthChange, ImageOptions, Request};
 use crate::image::Image;
 
-pub fn insert(name: String, from: Option<&Path>) -> Result<()> {
+pub fn insert(name: String, from: Option<&Path>, options: ImageOptions) -> Result<()> {
     let image = from
-        .map(|path| Image::open(path, progress_bar("loading")))
+        .map(|path| Image::open(path, options, progress_bar("loading"), warn))
         .transpose()?;
     let request = Request::Insert {
         name,

@@ -9,7 +9,9 @@ mod doctor;
 mod drive;
 mod list;
 mod log;
+mod manual;
 mod output;
+mod parser;
 mod run;
 mod save;
 mod scsi_debug;
@@ -18,4 +20,4 @@ mod status;
 mod trace;
 
 pub use commands::{InProcess, main};
-pub use status::exit_status;
+pub use status::{exit_status, print_errors_as_json};

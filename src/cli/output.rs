@@ -7,7 +7,7 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use crate::api::one_line;
+use crate::api::{ERROR_PREFIX, one_line};
 
 /// A hostile name must not fill the screen.
 const MAX_MESSAGE_LEN: usize = 1000;
@@ -24,10 +24,11 @@ pub fn output_error(error: io::Error) -> anyhow::Error {
     }
 }
 
-pub fn warn(message: &str) {
+/// To one line that fits a screen.
+pub fn shorten(message: &str) -> String {
     let letters: Vec<char> = one_line(message).chars().collect();
     // The cause is at the start, and the remedy at the end.
-    let line: String = match letters.len().checked_sub(MAX_MESSAGE_LEN) {
+    match letters.len().checked_sub(MAX_MESSAGE_LEN) {
         Some(excess @ 1..) => [
             &letters[..MAX_MESSAGE_LEN / 4],
             &['…'],
@@ -37,8 +38,11 @@ pub fn warn(message: &str) {
         .iter()
         .collect(),
         _ => letters.iter().collect(),
-    };
-    let _ = writeln!(io::stderr(), "tcmu-mem: {line}");
+    }
+}
+
+pub fn warn(message: &str) {
+    let _ = writeln!(io::stderr(), "{ERROR_PREFIX}{}", shorten(message));
 }
 
 pub fn print_lines(lines: impl IntoIterator<Item = impl Display>) -> Result<()> {

@@ -57,9 +57,11 @@ impl Handler {
 
 impl Handler {
     fn check(&self, cfgstring: &str) -> Result<()> {
-        if let Some(path) = Options::from_cfgstring(cfgstring)?.from {
+        let options = Options::from_cfgstring(cfgstring)?;
+        if let Some(path) = options.from {
             ReadImage {
                 path,
+                options: options.image,
                 only_check: true,
             }
             .run()

@@ -8,9 +8,10 @@ use anyhow::Result;
 use scsi::Attention;
 
 use super::entry::Entry;
+use super::loading::serve_hidden;
 use super::paths::DEVICE_TIMEOUT;
 use crate::api::{Connection, Frame, SaveHeader, TraceHeader, pack_trace, refuse};
-use crate::engine::{Disk, Trace};
+use crate::engine::{Disk, Trace, new_id};
 use crate::host::lio::Export;
 use crate::host::{BlockDevice, Uevents, Usage};
 use crate::image::{PIECE, can_send_from_file, send_from_file, widen};
@@ -97,7 +98,7 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
         used: frozen.used_bytes(),
     }))?;
     widen(connection);
-    let (mut buffer, from_file) = (vec![0; PIECE], can_send_from_file(connection));
+    let (mut buffer, from_file) = (vec![0; PIECE], can_send_from_file(connection.protocol()));
     let mut offset = 0;
     while offset < size {
         let near = frozen.extent(offset, (size - offset).min(PIECE as u64));
@@ -123,6 +124,20 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
     // The memory is back by the time that the command returns.
     frozen.release();
     Ok(connection.send_frame(Frame::End(size))?)
+}
+
+/// Serves one instant until the client hangs up.
+pub fn export(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {
+    let frozen = disk.freeze(tag)?;
+    let header = SaveHeader {
+        size: frozen.size,
+        used: frozen.used_bytes(),
+    };
+    let hidden = disk.hidden_clone(new_id(), &frozen)?;
+    drop((disk, frozen));
+    let _client = serve_hidden(connection, header, &hidden)?;
+    io::copy(&mut connection.socket(), &mut io::sink())?;
+    Ok(())
 }
 
 pub fn trace(connection: &mut Connection, entry: &Entry, duration: Duration) -> Result<()> {

@@ -12,7 +12,11 @@ use crate::engine::{Config, Phase, Record, new_id};
 use crate::host::{Process, lio};
 
 /// Until it is complete it goes with the client, so that no failure leaves half a disk.
-fn unfinished(config: Config, client: Process) -> Result<Record> {
+fn unfinished(mut config: Config, client: Process) -> Result<Record> {
+    // A saved configuration does not load such a disk again.
+    if config.options.origin.is_some() {
+        config.options.forget_image();
+    }
     config.options.to_cfgstring()?;
     Ok(Record {
         owner: Some(client),
@@ -62,12 +66,18 @@ fn complete(
     client: Process,
 ) -> Result<()> {
     let disk = &entry.disk;
-    if matches!(spec.source, Source::Image(_)) {
-        connection.reply(Ok(()))?;
-        loading::receive_image(connection, disk)?;
-    } else {
-        disk.finish_loading(0)?;
+    let image_len = match (&spec.source, spec.image_to_open()) {
+        (Source::Image(_), _) => {
+            connection.reply(Ok(()))?;
+            loading::receive_image(connection, disk)?
+        }
+        (_, Some(path)) => loading::read_image(path, spec.options.image, disk)?,
+        _ => 0,
+    };
+    if image_len > 0 && spec.block_size.is_none() && !spec.options.model.is_cdrom() {
+        disk.take_block_size_of_gpt()?;
     }
+    disk.finish_loading(image_len)?;
     let paths = paths::attach(daemon, connection, entry, &spec.transport, &spec.places())?;
     // The rules come last, or the kernel's and udev's first look at the disk would meet them.
     for rule in &spec.faults {

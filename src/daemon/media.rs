@@ -82,8 +82,9 @@ pub fn insert(
     };
     let next = entry.disk.make_next_medium(new_id(), loader)?;
     // The lock comes after the image, which may be a pipe that takes its time.
-    let loaded =
-        (connection.reply(Ok(()))).and_then(|()| loading::receive_image(connection, &next));
+    let loaded = (connection.reply(Ok(())))
+        .and_then(|()| loading::receive_image(connection, &next))
+        .and_then(|len| next.finish_loading(len));
     let changed = loaded
         .map_err(Into::into)
         .and_then(|()| change_medium(entry, &next));

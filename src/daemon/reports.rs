@@ -17,6 +17,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
     let identity = identity(config, entry.backstore().as_ref());
     let own = disk.own_bytes(None);
     let used = disk.state().used_bytes();
+    let log_bytes = disk.state().log_bytes();
     let link = entry.link();
     let ring_problem = entry.rings().iter().find_map(|ring| ring.problem());
     let (state, problem) = match &record.phase {
@@ -60,7 +61,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
         } else {
             Cache::None
         },
-        log_bytes: disk.state().log_bytes(),
+        log_bytes,
         persist: options.persist,
         model: Model {
             removable: options.model.is_removable(),

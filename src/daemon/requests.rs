@@ -38,6 +38,9 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::Save(what) => {
             return contents::save(connection, disk(&what.name)?, what.tag.as_deref());
         }
+        Request::Export(what) => {
+            return contents::export(connection, disk(&what.name)?, what.tag.as_deref());
+        }
         Request::Trace { name, duration } => {
             return contents::trace(connection, &*entry(&name)?, duration);
         }

@@ -18,7 +18,7 @@ mod trace;
 mod zones;
 
 pub use config::Config;
-pub use disk::{Disk, Session, State, Watcher};
+pub use disk::{Disk, Hidden, Session, State, Watcher};
 pub use pipeline::{Data, Medium, Pipeline, Responder};
 pub use record::{Phase, Record};
 pub use request::{Failure, Operation, Outcome, Request};

@@ -8,12 +8,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::sys;
-use crate::api::ERROR_PREFIX;
+use crate::api::Error;
 
 /// The first argument of a helper process. Its name and its task follow.
 pub const HELPER_ARGUMENT: &str = "--helper";
@@ -63,15 +63,10 @@ pub struct Running(Child);
 impl Running {
     pub fn wait(self) -> Result<()> {
         let output = self.0.wait_with_output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(
-            output.status.success(),
-            "{}",
-            complaint
-                .trim()
-                .strip_prefix(ERROR_PREFIX)
-                .unwrap_or("a helper process was killed")
-        );
-        Ok(())
+        if output.status.success() {
+            return Ok(());
+        }
+        let complaint = serde_json::from_slice::<Error>(&output.stderr);
+        Err(complaint.map_or_else(|_| anyhow!("a helper process was killed"), Into::into))
     }
 }

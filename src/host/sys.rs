@@ -3,13 +3,14 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use nix::unistd::{ForkResult, Gid, Pid, Uid};
 
 const PR_SET_IO_FLUSHER: libc::c_int = 57;
@@ -169,6 +170,33 @@ pub fn tie_to_this_thread(command: &mut Command) -> &mut Command {
     };
     // SAFETY: the closure makes only system calls, which is allowed between fork and exec.
     unsafe { command.pre_exec(prepare) }
+}
+
+/// Passes a descriptor with one byte. The other end must be waiting in `receive_descriptor`, since a plain
+/// read would drop it.
+pub fn send_descriptor(socket: &UnixStream, descriptor: BorrowedFd) -> nix::Result<()> {
+    sendmsg::<()>(
+        socket.as_raw_fd(),
+        &[io::IoSlice::new(&[0])],
+        &[ControlMessage::ScmRights(&[descriptor.as_raw_fd()])],
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )
+    .map(drop)
+}
+
+/// None if the other end has gone, or has sent none.
+pub fn receive_descriptor(socket: &UnixStream) -> Option<OwnedFd> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 1]));
+    let mut pieces = [io::IoSliceMut::new(&mut byte)];
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut pieces, Some(&mut space), flags).ok()?;
+    let ControlMessageOwned::ScmRights(numbers) = message.cmsgs().ok()?.next()? else {
+        return None;
+    };
+    // SAFETY: the call has just installed these descriptors, and nothing else owns them.
+    let own = |number| unsafe { OwnedFd::from_raw_fd(number) };
+    numbers.into_iter().map(own).reduce(|first, _| first)
 }
 
 pub fn swapoff(path: &std::ffi::CStr) -> nix::Result<()> {

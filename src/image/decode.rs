@@ -1,66 +1,154 @@
-//! Telling an image's format from its first bytes, and unpacking it.
+//! Decompression. Every decoder goes on through joined archives, and verifies the checksums that they have.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
-/// The longest window that `zstd --long` makes, as a power of two.
-const ZSTD_WINDOW_BITS: u32 = 31;
-/// Bytes that `recognise` wants.
-pub const HEAD_LEN: usize = 512;
+use bzip2::bufread::BzDecoder;
+use flate2::bufread::GzDecoder;
+use liblzma::bufread::XzDecoder;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Format {
-    Raw,
-    Packed(Packing),
-    /// A virtual machine's disk format, by qemu-img's name for it.
-    Container(&'static str),
-    /// A compression that we do not read, by the command that does.
-    OtherPacking(&'static str),
-}
+use crate::api::limits::MAX_WINDOW;
+use crate::api::{Error, Format, error, human_size};
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Packing {
-    Gzip,
-    Xz,
-    Zstd,
-}
+/// What xz needs beside its dictionary.
+const XZ_STATE: u64 = 1 << 20;
+/// More than any signature. So much that is not zeros is rather an archive whose header is damaged.
+const MAX_TRAILER: usize = 16 << 10;
 
-pub fn recognise(head: &[u8]) -> Format {
-    match head {
-        [0x1F, 0x8B, 0x08, ..] => Format::Packed(Packing::Gzip),
-        [0xFD, b'7', b'z', b'X', b'Z', 0, ..] => Format::Packed(Packing::Xz),
-        [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
-            Format::Packed(Packing::Zstd)
-        }
-        [b'Q', b'F', b'I', 0xFB, 0, 0, 0, 1, ..] => Format::Container("qcow"),
-        [b'Q', b'F', b'I', 0xFB, ..] => Format::Container("qcow2"),
-        _ if [&b"KDMV"[..], b"COWD", b"# Disk DescriptorFile"]
-            .iter()
-            .any(|magic| head.starts_with(magic)) =>
-        {
-            Format::Container("vmdk")
-        }
-        _ if head.starts_with(b"vhdxfile") => Format::Container("vhdx"),
-        _ if head.starts_with(b"conectix") => Format::Container("vpc"),
-        _ if head.get(64..68) == Some(&[0x7F, 0x10, 0xDA, 0xBE]) => Format::Container("vdi"),
-        _ if head.starts_with(b"BZh") && head.get(4..10) == Some(b"1AY&SY") => {
-            Format::OtherPacking("bzip2 -dc")
-        }
-        [0x04, 0x22, 0x4D, 0x18, ..] => Format::OtherPacking("lz4 -dc"),
-        [b'P', b'K', 3, 4, ..] => Format::OtherPacking("unzip -p"),
-        _ => Format::Raw,
+pub type Warn = fn(&str);
+
+/// Words the errors of a reader, unless a reader beneath it has.
+pub struct Explained<R, F>(pub R, pub F);
+
+impl<R: Read, F: Fn(&io::Error) -> Error> Read for Explained<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).map_err(|error| explain(error, &self.1))
     }
 }
 
-/// Every reader goes on through joined archives, and checks the checksums that an archive has.
-pub fn unpack(packing: Packing, packed: impl Read + 'static) -> io::Result<Box<dyn Read>> {
-    let packed = BufReader::with_capacity(1 << 18, packed);
-    Ok(match packing {
-        Packing::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
-        Packing::Xz => Box::new(lzma_rust2::XzReader::new(packed, true)),
-        Packing::Zstd => {
+pub fn explain(error: io::Error, word: impl Fn(&io::Error) -> Error) -> io::Error {
+    let is_worded = error.get_ref().is_some_and(|inner| inner.is::<Error>());
+    if is_worded || error.kind() == io::ErrorKind::Interrupted {
+        error
+    } else {
+        io::Error::other(word(&error))
+    }
+}
+
+pub fn damaged(name: &str, cause: impl std::fmt::Display) -> Error {
+    error!(
+        Invalid,
+        "{name} is cut short or damaged ({cause}); fetch or make it again"
+    )
+}
+
+/// One member of a gzip or bzip2 file. The decoders for many refuse whatever follows the last.
+enum Member<R> {
+    Gzip(Box<GzDecoder<R>>),
+    Bzip2(BzDecoder<R>),
+}
+
+/// Reads member after member, and passes over the padding or the signature that may come after them.
+struct Members<R> {
+    member: Option<Member<R>>,
+    name: String,
+    warn: Warn,
+}
+
+impl<R: BufRead> Members<R> {
+    fn next_member(&self, ended: Member<R>) -> io::Result<Option<Member<R>>> {
+        let (mut rest, magic) = match ended {
+            Member::Gzip(decoder) => (decoder.into_inner(), b"\x1F\x8B\x08"),
+            Member::Bzip2(decoder) => (decoder.into_inner(), b"BZh"),
+        };
+        let mut trailer = Vec::<u8>::new();
+        loop {
+            let bytes = rest.fill_buf()?;
+            match bytes.first() {
+                None => break,
+                Some(0x1F) if trailer.is_empty() && magic[0] == 0x1F => {
+                    return Ok(Some(Member::Gzip(Box::new(GzDecoder::new(rest)))));
+                }
+                Some(b'B') if trailer.is_empty() && magic[0] == b'B' => {
+                    return Ok(Some(Member::Bzip2(BzDecoder::new(rest))));
+                }
+                Some(_) => trailer.extend(bytes.iter().filter(|&&byte| byte != 0)),
+            }
+            if trailer.len() > MAX_TRAILER || trailer.windows(3).any(|bytes| bytes == magic) {
+                return Err(io::Error::other("there is data after its end"));
+            }
+            let len = bytes.len();
+            rest.consume(len);
+        }
+        if !trailer.is_empty() {
+            (self.warn)(&format!(
+                "{} goes on after the end of its archive, as a signed one does; that part is not loaded",
+                self.name
+            ));
+        }
+        Ok(None)
+    }
+}
+
+impl<R: BufRead> Read for Members<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let read = match &mut self.member {
+                None => return Ok(0),
+                Some(Member::Gzip(decoder)) => decoder.read(buffer)?,
+                Some(Member::Bzip2(decoder)) => decoder.read(buffer)?,
+            };
+            match self.member.take_if(|_| read == 0 && !buffer.is_empty()) {
+                Some(ended) => self.member = self.next_member(ended)?,
+                None => return Ok(read),
+            }
+        }
+    }
+}
+
+fn is_past_the_window(error: &io::Error) -> bool {
+    let of_xz = error.get_ref().and_then(|inner| inner.downcast_ref());
+    matches!(of_xz, Some(liblzma::stream::Error::MemLimit))
+        || error.to_string().contains("requires too much memory")
+}
+
+/// `format` is a compression.
+pub fn decompress<'a>(
+    format: Format,
+    packed: impl Read + 'a,
+    name: &str,
+    warn: Warn,
+) -> io::Result<Box<dyn Read + 'a>> {
+    let (packed, name) = (BufReader::with_capacity(1 << 18, packed), name.to_owned());
+    let members = |first| {
+        Box::new(Members {
+            member: Some(first),
+            name: name.clone(),
+            warn,
+        })
+    };
+    let decoder: Box<dyn Read + 'a> = match format {
+        Format::Gzip => members(Member::Gzip(Box::new(GzDecoder::new(packed)))),
+        Format::Bzip2 => members(Member::Bzip2(BzDecoder::new(packed))),
+        Format::Xz => {
+            use liblzma::stream::{CONCATENATED, Stream};
+            let stream = Stream::new_stream_decoder(MAX_WINDOW + XZ_STATE, CONCATENATED)?;
+            Box::new(XzDecoder::new_stream(packed, stream))
+        }
+        _ => {
             let mut decoder = zstd::Decoder::with_buffer(packed)?;
-            decoder.window_log_max(ZSTD_WINDOW_BITS)?;
+            decoder.window_log_max(MAX_WINDOW.ilog2())?;
             Box::new(decoder)
         }
-    })
+    };
+    Ok(Box::new(Explained(decoder, move |error: &io::Error| {
+        if is_past_the_window(error) {
+            let most = human_size(MAX_WINDOW);
+            error!(
+                Limit,
+                "{name} asks for a window of more than {most} to decompress; compress it again with a smaller one"
+            )
+        } else {
+            damaged(&name, format_args!("{format}: {error}"))
+        }
+    })))
 }

@@ -17,8 +17,8 @@ use crate::api::{Connection, Error};
 /// An earlier daemon would store an image's zeros, and an earlier client would not say when it has read all.
 const FIRST_PROTOCOL_WITHOUT_COPIES: u32 = 3;
 
-pub fn can_send_from_file(connection: &Connection) -> bool {
-    connection.protocol() >= FIRST_PROTOCOL_WITHOUT_COPIES
+pub fn can_send_from_file(protocol: u32) -> bool {
+    protocol >= FIRST_PROTOCOL_WITHOUT_COPIES
 }
 
 /// Lets the sender get a frame or more ahead, if the machine's settings allow it, so that neither end sleeps.

@@ -1,14 +1,22 @@
-//! Raw images: reading one into a disk, and saving a disk as one.
+//! Image files: reading one into a disk, and saving a disk as one.
 
+mod container;
 mod decode;
+mod draft;
+mod encode;
 mod frames;
+mod qemu_img;
+mod recognise;
 mod runs;
 mod save;
 mod source;
+mod stream;
+mod tar;
 #[cfg(test)]
 mod tests;
 
+pub use draft::Draft;
 pub use frames::{can_send_from_file, send_from_file, widen};
 pub use runs::{PIECE, for_each_run};
-pub use save::Draft;
+pub use save::Output;
 pub use source::Image;

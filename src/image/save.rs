@@ -1,124 +1,250 @@
-//! A sparse image that takes its name only once it is whole.
+//! Saving one instant of a disk, in the format that the file's name says.
 
-use std::fs::{self, File};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use nix::fcntl::{AT_FDCWD, AtFlags};
-use tempfile::TempPath;
+use anyhow::{Context, Result};
+use indicatif::ProgressBar;
 
-use super::runs::for_each_run;
+use super::draft::Draft;
+use super::encode::Encoder;
+use super::qemu_img::{Location, QemuImg, driver, unless_gone};
+use crate::api::{
+    self, Connection, DiskOrSnapshot, Format, Frame, Request, SaveHeader, error, parse_choice,
+    refuse, require,
+};
 
-const DRAFT_PREFIX: &str = ".tcmu-mem-save.";
+/// Extensions that promise a format which we do not write.
+const UNWRITTEN: [&str; 15] = [
+    "tar", "ova", "tgz", "txz", "tbz2", "tzst", "zip", "7z", "rar", "lz", "lz4", "lzma", "lzo",
+    "dmg", "simg",
+];
 
-pub struct Draft {
-    file: File,
-    /// None where the filesystem can keep a file without a name, of which a kill leaves nothing.
-    temporary: Option<TempPath>,
-    path: PathBuf,
+/// A container that is then compressed, as in `disk.qcow2.xz`. With neither it is raw.
+#[derive(Debug, Default, PartialEq)]
+pub struct Layers {
+    pub container: Option<Format>,
+    pub compression: Option<Format>,
 }
 
-fn folder_of(path: &Path) -> &Path {
-    path.parent()
-        .expect("an absolute path that is not a folder")
+fn format_by_extension(path: &Path) -> api::Result<Option<Format>> {
+    let extension = path.extension().unwrap_or_default().to_string_lossy();
+    require!(
+        !UNWRITTEN.contains(&extension.to_ascii_lowercase().as_str()),
+        Unsupported,
+        "save cannot write .{extension}; use .raw, .qcow2, .vmdk, .vhd, .vhdx, .vdi, .zst, .gz or .xz, or add --format raw"
+    );
+    Ok(parse_choice(&extension).ok())
 }
 
-impl Draft {
-    pub fn new(path: &Path) -> Result<Draft> {
-        ensure!(
-            path != Path::new("-"),
-            "an image is saved to a file, not to standard output; give a path"
+impl Layers {
+    pub fn of(path: &Path, given: Option<Format>) -> api::Result<Layers> {
+        let outer = given.map_or_else(|| format_by_extension(path), |given| Ok(Some(given)))?;
+        require!(
+            outer != Some(Format::Tar),
+            Unsupported,
+            "save cannot write a tar; save the image, and then run tar"
         );
-        // Through a link it is the file that is replaced.
-        let path = fs::canonicalize(path)
-            .or_else(|_| std::path::absolute(path))
-            .context("give the image's path")?;
-        let earlier = fs::metadata(&path).ok();
-        ensure!(
-            earlier.as_ref().is_none_or(fs::Metadata::is_file),
-            "{path:?} is not a regular file; give the path of an image"
-        );
-        let create = || -> std::io::Result<_> {
-            let (file, temporary) = match File::options()
-                .write(true)
-                .custom_flags(libc::O_TMPFILE)
-                .open(folder_of(&path))
-            {
-                Ok(file) => (file, None),
-                Err(_) => {
-                    let named = tempfile::Builder::new()
-                        .prefix(DRAFT_PREFIX)
-                        .permissions(fs::Permissions::from_mode(0o666))
-                        .tempfile_in(folder_of(&path))?;
-                    let (file, temporary) = named.into_parts();
-                    (file, Some(temporary))
-                }
-            };
-            if let Some(earlier) = &earlier {
-                // Not every filesystem has owners.
-                let _ = std::os::unix::fs::fchown(&file, Some(earlier.uid()), Some(earlier.gid()));
-                file.set_permissions(earlier.permissions())?;
-            }
-            Ok((file, temporary))
+        let compression = outer.filter(|format| format.is_compression());
+        let inner = match (compression, given) {
+            (Some(_), None) => format_by_extension(&path.with_extension(""))?,
+            _ => outer,
         };
-        let (file, temporary) = create().map_err(|error| {
-            anyhow::anyhow!(
-                "cannot make a file in {:?}: {}",
-                folder_of(&path),
-                error.kind()
-            )
-        })?;
-        Ok(Draft {
-            file,
-            temporary,
-            path,
+        Ok(Layers {
+            container: inner.filter(|format| format.is_container()),
+            compression,
         })
+    }
+}
+
+enum Target {
+    Draft(Box<Draft>),
+    Stdout(File),
+}
+
+pub struct Output {
+    target: Target,
+    layers: Layers,
+    /// Of the container, which a VMDK records.
+    name: PathBuf,
+}
+
+impl Output {
+    /// `-` is standard output.
+    pub fn new(path: &Path, format: Option<Format>) -> Result<Output> {
+        let layers = Layers::of(path, format)?;
+        let target = if path == Path::new("-") {
+            require!(
+                !io::stdout().is_terminal(),
+                Invalid,
+                "standard output is a terminal; redirect it, or give a file"
+            );
+            Target::Stdout(io::stdout().as_fd().try_clone_to_owned()?.into())
+        } else {
+            Target::Draft(Box::new(Draft::new(path)?))
+        };
+        let name = match layers.compression {
+            Some(_) => path.file_stem(),
+            None => path.file_name(),
+        };
+        // A VMDK's descriptor cannot quote anything.
+        let is_plain = |name: &&str| {
+            *name != "-" && !name.contains(|letter: char| letter == '"' || letter.is_control())
+        };
+        let name = name.and_then(OsStr::to_str).filter(is_plain);
+        Ok(Output {
+            target,
+            layers,
+            name: name.unwrap_or("disk.vmdk").into(),
+        })
+    }
+
+    fn file(&self) -> &File {
+        match &self.target {
+            Target::Draft(draft) => &draft.file,
+            Target::Stdout(file) => file,
+        }
     }
 
     fn failure(&self) -> String {
-        format!("cannot save {:?}, which is left as it was", self.path)
+        match &self.target {
+            Target::Draft(draft) => draft.failure(),
+            Target::Stdout(_) => "cannot write to standard output".to_owned(),
+        }
     }
 
-    pub fn set_len(&self, len: u64) -> Result<()> {
-        self.file.set_len(len).with_context(|| self.failure())
+    pub fn save(
+        self,
+        daemon: Connection,
+        what: DiskOrSnapshot,
+        progress: &ProgressBar,
+    ) -> Result<()> {
+        match (&self.target, self.layers.container, self.layers.compression) {
+            (Target::Draft(draft), None, None) => write_sparse(draft, daemon, what, progress)?,
+            (_, None, _) => self.encode_disk(daemon, what, progress)?,
+            (Target::Draft(draft), Some(format), None) => {
+                self.convert(&draft.file, format, daemon, what, progress)?
+            }
+            (target, Some(format), _) => {
+                // qemu-img has to seek.
+                let mut container = match target {
+                    Target::Draft(draft) => tempfile::tempfile_in(draft.folder()),
+                    Target::Stdout(_) => tempfile::tempfile(),
+                }
+                .context("cannot make a temporary file")?;
+                self.convert(&container, format, daemon, what, progress)?;
+                self.encode_file(&mut container, progress)
+                    .with_context(|| self.failure())?
+            }
+        }
+        match self.target {
+            Target::Draft(draft) => draft.commit(),
+            Target::Stdout(_) => Ok(()),
+        }
     }
 
-    /// Pages of zeros stay holes. `offset` is on a page boundary.
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        for_each_run(offset, bytes, |offset, run| {
-            self.file
-                .write_all_at(run, offset)
+    fn encode_disk(
+        &self,
+        mut daemon: Connection,
+        what: DiskOrSnapshot,
+        progress: &ProgressBar,
+    ) -> Result<()> {
+        let header: SaveHeader = daemon.ask(&Request::Save(what))?;
+        progress.set_length(header.size);
+        let mut encoder = Encoder::new(self.layers.compression, self.file())?;
+        let mut write = |offset, bytes: &[u8]| {
+            progress.inc(bytes.len() as u64);
+            (encoder.skip_to(offset, |reached| progress.set_position(reached)))
+                .and_then(|()| encoder.write_all(bytes))
                 .with_context(|| self.failure())
-        })
+        };
+        receive(&mut daemon, &header, &mut write)?;
+        write(header.size, &[])?;
+        encoder.finish().with_context(|| self.failure())
     }
 
-    pub fn commit(mut self) -> Result<()> {
-        let mut commit = || -> std::io::Result<()> {
-            self.file.sync_all()?;
-            let unnamed = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-            let name = |path: &Path| {
-                Ok(nix::unistd::linkat(
-                    AT_FDCWD,
-                    unnamed.as_str(),
-                    AT_FDCWD,
-                    path,
-                    AtFlags::AT_SYMLINK_FOLLOW,
-                )?)
-            };
-            let temporary = match self.temporary.take() {
-                Some(temporary) => temporary,
-                None => tempfile::Builder::new()
-                    .prefix(DRAFT_PREFIX)
-                    .make_in(folder_of(&self.path), name)?
-                    .into_temp_path(),
-            };
-            Ok(temporary.persist(&self.path)?)
-        };
-        commit().with_context(|| self.failure())?;
-        // The image is whole either way; this only hurries its name to the medium.
-        let _ = File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all());
+    fn encode_file(&self, file: &mut File, progress: &ProgressBar) -> io::Result<()> {
+        progress.reset();
+        progress.set_length(file.metadata()?.len());
+        let mut encoder = Encoder::new(self.layers.compression, self.file())?;
+        io::copy(&mut progress.wrap_read(file), &mut encoder)?;
+        encoder.finish()
+    }
+
+    fn convert(
+        &self,
+        file: &File,
+        format: Format,
+        mut daemon: Connection,
+        what: DiskOrSnapshot,
+        progress: &ProgressBar,
+    ) -> Result<()> {
+        let header: SaveHeader = daemon.ask(&Request::Export(what))?;
+        progress.set_length(header.size);
+        let source = Location::served_by(&daemon)?;
+        let driver = driver(format);
+        let mut words = vec!["convert", "-p", "-O", &driver];
+        if format == Format::Vhd {
+            // Otherwise the disk grows to whole cylinders.
+            words.extend(["-o", "force_size=on"]);
+        }
+        let mut path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        // VMware wants a VMDK to have the name that it was written under, so qemu-img gets a link of that name.
+        let mut folder = (format == Format::Vmdk)
+            .then(tempfile::tempdir)
+            .transpose()?;
+        if let Some(folder) = &folder {
+            let link = std::path::absolute(folder.path().join(&self.name))?;
+            std::os::unix::fs::symlink(std::mem::replace(&mut path, link), &path)?;
+        }
+        let mut qemu_img = QemuImg::new(&words, &source, Format::Raw);
+        qemu_img.command.arg(path);
+        qemu_img.pass(file.as_fd());
+        if let Some(said) = qemu_img.follow(progress, || drop(folder.take()))? {
+            return Err(unless_gone(&daemon, error!(System, "{said}"))
+                .during(self.failure())
+                .into());
+        }
+        // The memory of that instant is back by the time that the command returns.
+        daemon.close();
         Ok(())
+    }
+}
+
+fn write_sparse(
+    draft: &Draft,
+    mut daemon: Connection,
+    what: DiskOrSnapshot,
+    progress: &ProgressBar,
+) -> Result<()> {
+    let header: SaveHeader = daemon.ask(&Request::Save(what))?;
+    draft.set_len(header.size)?;
+    progress.set_length(header.used);
+    receive(&mut daemon, &header, |offset, bytes| {
+        progress.inc(bytes.len() as u64);
+        draft.write(offset, bytes)
+    })
+}
+
+/// Calls `write` with each piece that is not a hole, in order.
+fn receive(
+    daemon: &mut Connection,
+    header: &SaveHeader,
+    mut write: impl FnMut(u64, &[u8]) -> Result<()>,
+) -> Result<()> {
+    loop {
+        match daemon.receive_frame()? {
+            // The daemon keeps the instant until it hears that all of it has been read.
+            Frame::Bytes(offset, _) if offset == header.size => {
+                daemon.socket().shutdown(Shutdown::Write)?
+            }
+            Frame::Bytes(offset, bytes) => write(offset, bytes)?,
+            Frame::End(_) => return Ok(()),
+            Frame::Step(_) => refuse!(Protocol, "the daemon has sent what only a client sends"),
+        }
     }
 }

@@ -1,21 +1,28 @@
-//! An image to load: a file, a block device or a pipe, packed or not.
+//! An image to load: a file, a block device or a pipe, in any format.
 
 use std::fs::File;
-use std::io::{self, Cursor, IsTerminal, Read, Seek, SeekFrom};
+use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use indicatif::ProgressBar;
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
-use super::decode::{Format, HEAD_LEN, recognise, unpack};
-use super::frames::{send_from_file, widen};
+use super::container::{Container, serve};
+use super::decode::{Explained, Warn};
+use super::frames::{can_send_from_file, send_from_file, widen};
+use super::qemu_img::Location;
+use super::recognise::{Content, VHD_FOOTER_LEN, recognise, recognise_end};
 use super::runs::{PAGE_SIZE, PIECE, for_each_run};
-use crate::api::{Connection, Frame};
+use super::stream::{Stream, read_head};
+use super::tar::load_only_image;
+use crate::api::{
+    Connection, Error, Format, Frame, ImageOptions, LoadStep, mismatch, refuse, require,
+};
 
 enum Bytes {
     /// Raw and seekable, so its holes need not be read.
@@ -23,183 +30,222 @@ enum Bytes {
         file: File,
         len: u64,
     },
-    Stream(Box<dyn Read>),
+    Container(Container, PathBuf),
+    Stream(Stream<'static>),
 }
 
 pub struct Image {
     bytes: Bytes,
     /// For messages.
     name: String,
-    packed: bool,
     /// Whether opening its path again gives the same bytes.
     pub can_be_reopened: bool,
+    allow_backing: bool,
     progress: ProgressBar,
+    warn: Warn,
 }
 
-/// Reads until the buffer is full or the stream ends.
-fn fill(stream: &mut impl Read, buffer: &mut Vec<u8>, len: usize) -> io::Result<()> {
-    // `read_to_end` would zero a buffer that has been used before.
-    buffer.resize(len, 0);
-    let mut filled = 0;
-    while filled < len {
-        match stream.read(&mut buffer[filled..]) {
-            Ok(0) => break,
-            Ok(read) => filled += read,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
+fn unreadable(name: &str, error: &io::Error) -> Error {
+    Error::of_file(error).during(format!("cannot read the image {name}"))
+}
+
+/// With its length, if it can seek.
+fn open_file(path: &Path, name: &str) -> Result<(File, Option<u64>)> {
+    let file = match path == Path::new("-") {
+        true => io::stdin().as_fd().try_clone_to_owned().map(File::from),
+        false => File::open(path),
+    };
+    let mut file = file
+        .map_err(|error| Error::of_file(&error).during(format!("cannot open the image {name}")))?;
+    let kind = file.metadata()?.file_type();
+    require!(
+        !kind.is_dir(),
+        Invalid,
+        "the image {name} is a folder; give a disk image"
+    );
+    require!(
+        !file.is_terminal(),
+        Invalid,
+        "the image {name} is a terminal; pipe an image in, or give a file"
+    );
+    require!(
+        !kind.is_char_device(),
+        Invalid,
+        "the image {name} is a character device, which may never end; pipe it through 'head -c SIZE'"
+    );
+    if !(kind.is_file() || kind.is_block_device()) || file.stream_position()? != 0 {
+        return Ok((file, None));
     }
-    buffer.truncate(filled);
-    Ok(())
+    let len = file.seek(SeekFrom::End(0))?;
+    file.rewind()?;
+    Ok((file, Some(len)))
+}
+
+fn recognise_file(mut file: &File, len: u64) -> io::Result<Content> {
+    let content = recognise(&read_head(&mut file)?);
+    file.rewind()?;
+    let mut footer = [0; VHD_FOOTER_LEN];
+    match len.checked_sub(VHD_FOOTER_LEN as u64) {
+        Some(offset) if content == Content::Image(Format::Raw) => {
+            file.read_exact_at(&mut footer, offset)?;
+            Ok(recognise_end(&footer))
+        }
+        _ => Ok(content),
+    }
 }
 
 impl Image {
-    /// `-` is standard input. `progress` counts the bytes of the file, packed or not.
-    pub fn open(path: &Path, progress: ProgressBar) -> Result<Image> {
+    /// `-` is standard input.
+    pub fn open(
+        path: &Path,
+        options: ImageOptions,
+        progress: ProgressBar,
+        warn: Warn,
+    ) -> Result<Image> {
         let from_stdin = path == Path::new("-");
-        let name = if from_stdin {
-            "standard input".to_owned()
-        } else {
-            format!("{path:?}")
+        let name = match from_stdin {
+            true => "standard input".to_owned(),
+            false => format!("{path:?}"),
         };
-        let file = if from_stdin {
-            io::stdin().as_fd().try_clone_to_owned().map(File::from)
-        } else {
-            File::open(path)
-        };
-        let mut file = file.with_context(|| format!("cannot open the image {name}"))?;
-        let kind = file.metadata()?.file_type();
-        ensure!(
-            !kind.is_dir(),
-            "the image {name} is a folder; give a raw disk image"
-        );
-        ensure!(
-            !file.is_terminal(),
-            "the image {name} is a terminal; pipe an image in, or give a file"
-        );
-        ensure!(
-            !kind.is_char_device(),
-            "the image {name} is a character device, which may never end; pipe it through 'head -c SIZE'"
-        );
-        let seekable = (kind.is_file() || kind.is_block_device()) && file.stream_position()? == 0;
-        let len = if seekable {
-            Some(
-                file.seek(SeekFrom::End(0))
-                    .and_then(|len| file.rewind().map(|()| len))?,
-            )
-        } else {
-            None
+        let (file, len) = open_file(path, &name)?;
+        // A device's name may be another disk's after a reboot.
+        let can_be_reopened = !from_stdin && file.metadata()?.is_file();
+        let allow_backing = options.allow_backing;
+        let format = match (options.format, len) {
+            (None, Some(len)) => {
+                let content =
+                    recognise_file(&file, len).map_err(|error| unreadable(&name, &error))?;
+                Some(content.format(&name, allow_backing)?)
+            }
+            (given, _) => given,
         };
         len.inspect(|&len| progress.set_length(len));
-
-        let mut head = Vec::new();
-        fill(&mut file, &mut head, HEAD_LEN).with_context(|| unreadable(&name))?;
-        let format = recognise(&head);
-        refuse_unless_readable(format, path, &name)?;
-        let whole = |file| progress.wrap_read(Cursor::new(head).chain(file));
-        let bytes = match (format, len) {
-            (Format::Packed(packing), _) => {
-                let (mut stream, mut head) = (unpack(packing, whole(file))?, Vec::new());
-                fill(&mut stream, &mut head, HEAD_LEN).with_context(|| damaged(&name))?;
-                match recognise(&head) {
-                    Format::Raw => {}
-                    Format::Container(format) => bail!(
-                        "{name} holds a {format} image, not a raw one; unpack it, then run: qemu-img convert -f {format} -O raw UNPACKED disk.raw"
-                    ),
-                    _ => bail!("{name} is packed twice; unpack it once first"),
-                }
-                Bytes::Stream(Box::new(Cursor::new(head).chain(stream)))
+        let bytes = match format.zip(len) {
+            Some((Format::Raw, len)) => Bytes::Sparse { file, len },
+            Some((format, len)) if format.is_container() && !from_stdin => {
+                let path = std::path::absolute(path)?;
+                let locate = || Ok(Location::File(path.clone()));
+                let container = Container::inspect(&name, format, len, allow_backing, locate)?;
+                Bytes::Container(container, path)
             }
-            (_, Some(len)) => Bytes::Sparse { file, len },
-            (_, None) => Bytes::Stream(Box::new(whole(file))),
+            _ => {
+                let own_name = name.clone();
+                let word = move |error: &io::Error| unreadable(&own_name, error);
+                let bytes = Box::new(Explained(progress.wrap_read(file), word));
+                Bytes::Stream(Stream::open(bytes, &name, options, warn)?)
+            }
         };
-        // A device's name may be another disk's after a reboot.
-        let can_be_reopened = !from_stdin && kind.is_file();
         Ok(Image {
             bytes,
             name,
-            packed: format != Format::Raw,
             can_be_reopened,
+            allow_backing,
             progress,
+            warn,
         })
     }
 
-    /// The image's length, if it is known without reading it.
+    /// The disk's length, if it is known without reading the image.
     pub fn known_len(&self) -> Option<u64> {
-        match self.bytes {
-            Bytes::Sparse { len, .. } => Some(len),
+        match &self.bytes {
+            Bytes::Sparse { len, .. } => Some(*len),
+            Bytes::Container(container, _) => Some(container.size),
             Bytes::Stream(_) => None,
         }
     }
 
-    /// Sends the image's frames. With `from_file` a raw file's are not read here, so their zeros go too.
-    pub fn send(self, connection: &mut Connection, from_file: bool) -> Result<()> {
-        widen(connection);
-        let len = match &self.bytes {
-            Bytes::Sparse { file, len } if from_file => {
-                for piece in pieces_with_data(file, *len, &self.progress) {
-                    send_from_file(connection, piece.start, file, &[piece]).map_err(|error| {
-                        if error.is::<io::Error>() {
-                            error.context(unreadable(&self.name))
-                        } else {
-                            error
-                        }
-                    })?;
-                }
-                self.progress.finish_and_clear();
-                *len
-            }
-            _ => {
-                self.read(|offset, bytes| Ok(connection.send_frame(Frame::Bytes(offset, bytes))?))?
-            }
+    /// Sends the image's frames to a daemon that speaks this protocol.
+    pub fn send(self, daemon: &mut Connection, protocol: u32) -> Result<()> {
+        widen(daemon);
+        let mut sender = Sender {
+            daemon,
+            protocol,
+            allow_backing: self.allow_backing,
+            progress: &self.progress,
         };
-        Ok(connection.send_frame(Frame::End(len))?)
-    }
-
-    /// Calls `store` with each run that is not zeros, in order, and with an empty one now and then.
-    /// Returns the image's length.
-    pub fn read(self, mut store: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<u64> {
-        let failure = || {
-            if self.packed {
-                damaged(&self.name)
-            } else {
-                unreadable(&self.name)
-            }
-        };
-        let mut buffer = Vec::with_capacity(PIECE);
-        let mut offset = 0;
-        match self.bytes {
+        let len = match self.bytes {
             Bytes::Sparse { file, len } => {
-                for Range { start, end } in pieces_with_data(&file, len, &self.progress) {
-                    buffer.resize((end - start) as usize, 0);
-                    file.read_exact_at(&mut buffer, start)
-                        .with_context(failure)?;
-                    for_each_run(start, &buffer, &mut store)?;
-                }
-                offset = len;
+                sender
+                    .sparse(&file, len)
+                    .map_err(|error| match error.downcast_ref() {
+                        Some(error) => unreadable(&self.name, error).into(),
+                        None => error,
+                    })?
             }
-            Bytes::Stream(mut stream) => loop {
-                fill(&mut stream, &mut buffer, PIECE).with_context(failure)?;
-                for_each_run(offset, &buffer, &mut store)?;
-                offset += buffer.len() as u64;
-                if buffer.len() < PIECE {
-                    break;
-                }
-                // Zeros are not stored, yet a stream of them must end at the disk's size.
-                store(offset, &[])?;
-            },
-        }
+            Bytes::Container(container, path) => {
+                sender.require_steps()?;
+                container.convert(&Location::File(path), sender.daemon, &self.progress)?
+            }
+            Bytes::Stream(tar) if tar.format == Format::Tar => {
+                let options = ImageOptions {
+                    format: None,
+                    allow_backing: self.allow_backing,
+                };
+                load_only_image(tar, |bytes, name| {
+                    sender.stream(Stream::open(bytes, name, options, self.warn)?)
+                })?
+            }
+            Bytes::Stream(stream) => sender.stream(stream)?,
+        };
         self.progress.finish_and_clear();
-        Ok(offset)
+        Ok(daemon.send_frame(Frame::End(len))?)
     }
 }
 
-fn damaged(name: &str) -> String {
-    format!("the archive {name} is cut short or damaged, so fetch or pack it again")
+/// Each method returns the disk's length, and leaves the last frame to its caller.
+struct Sender<'a> {
+    daemon: &'a mut Connection,
+    protocol: u32,
+    allow_backing: bool,
+    progress: &'a ProgressBar,
 }
 
-fn unreadable(name: &str) -> String {
-    format!("cannot read the image {name}")
+impl Sender<'_> {
+    fn require_steps(&self) -> Result<(), Error> {
+        match self.protocol >= LoadStep::FIRST_PROTOCOL {
+            true => Ok(()),
+            false => Err(mismatch("the daemon is too old for this format")),
+        }
+    }
+
+    fn frame(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        Ok(self.daemon.send_frame(Frame::Bytes(offset, bytes))?)
+    }
+
+    /// Where the file's bytes are not read here, their zeros go too.
+    fn sparse(&mut self, file: &File, len: u64) -> Result<u64> {
+        let mut buffer = Vec::new();
+        for piece in pieces_with_data(file, len, self.progress) {
+            if can_send_from_file(self.protocol) {
+                send_from_file(self.daemon, piece.start, file, &[piece])?;
+            } else {
+                buffer.resize((piece.end - piece.start) as usize, 0);
+                file.read_exact_at(&mut buffer, piece.start)?;
+                for_each_run(piece.start, &buffer, |offset, run| self.frame(offset, run))?;
+            }
+        }
+        Ok(len)
+    }
+
+    fn stream(&mut self, stream: Stream) -> Result<u64> {
+        let (name, format) = (stream.name.clone(), stream.format);
+        match format {
+            Format::Raw => return stream.read(|offset, run| self.frame(offset, run)),
+            Format::Tar => refuse!(
+                Invalid,
+                "{name} is a tar within a tar; unpack the outer one first"
+            ),
+            _ => self.require_steps()?,
+        }
+        // qemu-img has to seek.
+        self.daemon.send_frame(Frame::Step(LoadStep::Unpack))?;
+        let len = stream.read(|offset, run| self.frame(offset, run))?;
+        self.daemon.send_frame(Frame::End(len))?;
+        let mut locate = || serve(self.daemon, LoadStep::ServeUnpacked);
+        let container = Container::inspect(&name, format, len, self.allow_backing, &mut locate)?;
+        let source = locate()?;
+        Ok(container.convert(&source, self.daemon, self.progress)?)
+    }
 }
 
 fn pieces_with_data(
@@ -222,22 +268,5 @@ fn next_data(file: &File, offset: u64) -> Option<u64> {
         Ok(start) => Some(start as u64 / PAGE_SIZE * PAGE_SIZE),
         Err(Errno::ENXIO) => None,
         Err(_) => Some(offset),
-    }
-}
-
-fn refuse_unless_readable(format: Format, path: &Path, name: &str) -> Result<()> {
-    let text = path.to_string_lossy();
-    let plain = shlex::try_quote(&text)
-        .ok()
-        .filter(|word| word != "-" && !word.contains(char::is_control));
-    let word = plain.unwrap_or("IMAGE".into());
-    match format {
-        Format::Raw | Format::Packed(_) => Ok(()),
-        Format::Container(format) => bail!(
-            "{name} is a {format} image, not a raw one; convert it first: qemu-img convert -f {format} -O raw {word} disk.raw"
-        ),
-        Format::OtherPacking(tool) => bail!(
-            "{name} is not packed with gzip, xz or zstd; pipe it in: {tool} {word} | tcmu-mem create NAME --from -"
-        ),
     }
 }

@@ -117,3 +117,50 @@ test_an_image_on_one_of_our_disks_is_read_once_and_holds_up_no_successor() {
   assert_eq "$(cksum <image)" "$sum"
   assert_eq "$(grep -c 'image is loaded' /tmp/daemon.log)" 1
 }
+
+# marks: one-cpu
+test_a_qcow2_of_a_4kn_disk_keeps_its_partitions_and_files() {
+  local disk
+  disk=$(tcmu-mem create a --size 32M --block-size 4096)
+  printf 'label: gpt\n,16M\n' | sfdisk -q "$disk"
+  udevadm settle
+  mkdir files mnt
+  head -c 100K /dev/urandom >files/data
+  mkfs.ext4 -q -d files "${disk}1"
+  tcmu-mem save a image.qcow2
+  disk=$(tcmu-mem create b --from image.qcow2)
+  assert_eq "$(blockdev --getss "$disk")" 4096
+  mount "${disk}1" mnt
+  cmp mnt/data files/data
+  umount mnt
+  tcmu-mem create c --from image.qcow2 --block-size 512 --paths 0
+  assert_eq "$(listed c .block_size)" 512
+}
+
+# marks: long one-cpu
+test_a_cfgstring_loads_any_format_and_the_daemon_decodes_none() {
+  local daemon
+  start_daemon
+  daemon=$(</run/tcmu-mem/lock)
+  make_image
+  truncate -s 4M padded
+  qemu-img convert -O qcow2 padded image.qcow2
+  gzip -k image.qcow2
+  head -c 200M /dev/zero | zstd -1 --long=31 >window.zst
+  # xz's headers, with a dictionary of 3 GiB.
+  python3 -Sc 'import sys, zlib
+block = bytes.fromhex("0200210127000000")
+sys.stdout.buffer.write(bytes.fromhex("fd377a585a0000016922de36") + block + zlib.crc32(block).to_bytes(4, "little"))' >greedy.xz
+  make_backstore packed $((4 << 20)) "dev_config=mem/from=$PWD/image.qcow2.gz"
+  make_backstore verbatim $((4 << 20)) "dev_config=mem/from=$PWD/image.qcow2;format=raw"
+  make_backstore window $((1 << 30)) "dev_config=mem/from=$PWD/window.zst"
+  make_backstore greedy $((4 << 20)) "dev_config=mem/from=$PWD/greedy.xz"
+  wait_until 60 is_ready packed
+  tcmu-mem save packed - | cmp - padded
+  wait_until 60 is_ready verbatim
+  tcmu-mem save verbatim saved
+  cmp -n "$(stat -c %s image.qcow2)" saved image.qcow2
+  wait_until 100 is_ready window
+  assert_contains "$(listed greedy .problem)" 'window of more than 2G'
+  assert_le "$(awk '/^VmHWM/ { print $2 }' "/proc/$daemon/status")" $((100 << 10)) "KiB at the daemon's peak"
+}

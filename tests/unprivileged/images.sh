@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # the assertions set $status and $output
-# Loading images.
+# Loading and saving images.
 
 test_images_load_from_files_pipes_and_archives() {
   local packer
@@ -9,7 +9,7 @@ test_images_load_from_files_pipes_and_archives() {
 
   assert_loads padded --from image
   assert_loads padded --from - < <(cat image)
-  for packer in gzip xz zstd; do
+  for packer in gzip bzip2 xz zstd; do
     # Two joined archives, under a name that says nothing.
     { head -c 5000 image | "$packer" -1 && tail -c +5001 image | "$packer" -1; } >packed
     assert_loads padded --from packed
@@ -23,10 +23,10 @@ test_images_load_from_files_pipes_and_archives() {
 }
 
 test_a_bad_image_leaves_no_disk() {
-  local packer format create=(tcmu-mem create d --paths 0)
+  local packer create=(tcmu-mem create d --paths 0)
   start_daemon --limit 2M
   make_image
-  for packer in gzip xz zstd; do
+  for packer in gzip bzip2 xz zstd; do
     "$packer" -1 <image >packed
     head -c 30000 packed >short
     assert_refused 'cut short or damaged' "${create[@]}" --from short
@@ -35,12 +35,6 @@ test_a_bad_image_leaves_no_disk() {
     printf 'rot' | dd of=packed bs=1 seek=20000 conv=notrunc status=none
     assert_refused 'cut short or damaged' "${create[@]}" --from packed
   done
-
-  for format in qcow2 vmdk vhdx; do
-    qemu-img create -q -f "$format" "my $format" 1M
-    assert_refused "qemu-img convert -f $format -O raw 'my $format'" "${create[@]}" --from "my $format"
-  done
-  assert_refused 'qemu-img convert -f qcow2' "${create[@]}" --from <(gzip <'my qcow2')
 
   assert_refused 'larger than' "${create[@]}" --size 1M --from image
   assert_refused 'larger than' "${create[@]}" --size 1M --from <(cat /dev/zero)
@@ -58,6 +52,166 @@ test_a_bad_image_leaves_no_disk() {
   kill -KILL $!
   wait_until 20 is_in_state d ''
 
+  assert_no_disk
+}
+
+assert_no_disk() {
   assert_eq "$(tcmu-mem list --json)" '[]'
   assert_eq "$(ls -A tcmu-mem/store/)" ''
+}
+
+test_what_qemu_img_writes_loads_from_a_file_a_pipe_and_an_archive() {
+  local format words
+  start_daemon
+  make_image
+  for format in qcow2 'qcow2 -c' qcow vmdk 'vmdk -o subformat=streamOptimized' vhdx vdi qed \
+    'vpc -o force_size=on' 'vpc -o force_size=on,subformat=fixed'; do
+    read -ra words <<<"$format"
+    qemu-img convert -O "${words[@]}" padded converted
+    # Neither a URL nor an option.
+    mv converted $'nbd:a,b=\xFF'
+    assert_loads padded --from $'nbd:a,b=\xFF'
+    assert_loads padded --from - <$'nbd:a,b=\xFF'
+    assert_loads padded --from <(zstd <$'nbd:a,b=\xFF')
+  done
+  assert_no_disk
+
+  qemu-img convert -O vmdk -o subformat=streamOptimized padded vm-disk1.vmdk
+  echo '<?xml version="1.0"?><Envelope/>' >vm.ovf
+  sha256sum vm-disk1.vmdk >vm.mf
+  tar --format=ustar -cf vm.ova vm.ovf vm-disk1.vmdk vm.mf
+  assert_loads padded --from vm.ova
+  cp padded disk.raw
+  tar --sparse -czf cloud.tar.gz disk.raw
+  assert_loads padded --from cloud.tar.gz
+  tar --sparse --format=pax -cf pax.tar --hole-detection=raw disk.raw
+  assert_refused 'tar -xOf' tcmu-mem create d --paths 0 --from pax.tar
+
+  truncate -s %512 cloud.tar.gz
+  assert_loads cloud.tar.gz --from cloud.tar.gz --format RAW
+  assert_loads vm.ova --from - --format raw < <(cat vm.ova)
+
+  # Neither qemu-img's writes nor its reads are the disk's own.
+  tcmu-mem create d --paths 0 --from vm.ova --read-only --cache volatile --fault offline
+  tcmu-mem power-cut d
+  tcmu-mem save d saved.qcow2
+  qemu-img compare -q saved.qcow2 padded
+}
+
+test_xz_loads_from_a_slow_pipe() {
+  local size left
+  for size in 1001 1002 1003; do
+    head -c "$size" /dev/urandom >image
+    truncate -s 64K image
+    xz -kf image
+    assert_loads image --from - < <(head -c -40 image.xz && for left in {40..1}; do
+      sleep 0.01 && dd if=image.xz bs=1 skip=$(($(stat -c %s image.xz) - left)) count=1 status=none
+    done)
+  done
+}
+
+test_save_writes_what_the_name_says_and_that_loads() {
+  local name
+  start_daemon
+  make_image
+  tcmu-mem create d --paths 0 --from image
+  tcmu-mem snapshot d@first
+  for name in qcow2:qcow2 vmdk:vmdk vhd:vpc vhdx:vhdx vdi:vdi qed:qed; do
+    tcmu-mem save d@first "out.${name%:*}"
+    qemu-img compare -q -f "${name#*:}" -F raw "out.${name%:*}" padded
+    assert_loads padded --from "out.${name%:*}"
+  done
+  grep -q 'SPARSE "out.vmdk"' out.vmdk
+  for name in gz:gzip bz2:bzip2 xz:xz zst:zstd; do
+    tcmu-mem save d "out.img.${name%:*}"
+    "${name#*:}" -dc "out.img.${name%:*}" | cmp - padded
+    assert_loads padded --from "out.img.${name%:*}"
+  done
+  tcmu-mem save d out.qcow2.xz
+  xz -dc out.qcow2.xz >unpacked
+  qemu-img compare -q -f qcow2 -F raw unpacked padded
+  tcmu-mem save d - | cmp - padded
+  tcmu-mem save d - --format zstd | zstd -d | cmp - padded
+  tcmu-mem save d - --format qcow2 | assert_loads padded --from -
+  tcmu-mem save d out.qcow2 --format raw
+  cmp out.qcow2 padded
+  assert_refused 'cannot write .ova' tcmu-mem save d out.ova
+  assert_contains "$(script -qec 'tcmu-mem save d -' /dev/null </dev/null || true)" 'is a terminal'
+  tcmu-mem delete d
+  assert_no_disk
+}
+
+test_an_image_reads_another_file_only_when_asked() {
+  local file create=(tcmu-mem create d --paths 0)
+  start_daemon
+  make_image
+  qemu-img create -q -f qcow2 -b padded -F raw overlay.qcow2
+  qemu-img convert -O qcow2 -o data_file=clusters padded external.qcow2
+  qemu-img convert -O vmdk -o subformat=monolithicFlat padded flat.vmdk
+  for file in overlay.qcow2 external.qcow2 flat.vmdk; do
+    assert_refused --allow-backing "${create[@]}" --from "$file"
+    assert_loads padded --from "$file" --allow-backing
+  done
+  assert_refused --allow-backing "${create[@]}" --from flat.vmdk --format vmdk
+  assert_refused --allow-backing "${create[@]}" --from <(gzip <overlay.qcow2)
+  assert_refused 'install qemu-utils' env PATH="$PWD/bin" "${create[@]}" --from overlay.qcow2
+  assert_no_disk
+}
+
+test_a_damaged_or_interrupted_conversion_leaves_no_disk_and_no_file() {
+  local format cut create=(tcmu-mem create d --paths 0)
+  start_daemon --limit 8M
+  head -c 3M /dev/urandom >raw
+  # qemu-img itself would make up zeros for what is missing.
+  for format in qcow2 vmdk vpc vhdx vdi qed; do
+    qemu-img convert -O "$format" raw whole
+    # A VHD or a VHDX ends in room that holds no data.
+    for cut in 300000 "$([[ $format == v[ph]* ]] && echo 3000000 || echo -1000)"; do
+      head -c "$cut" whole >short
+      assert_refused 'cut short or damaged' "${create[@]}" --from short
+      assert_refused 'cut short or damaged' "${create[@]}" --from <(zstd -1 <short)
+    done
+  done
+
+  qemu-img convert -O qcow2 raw whole
+  assert_refused 'larger than' "${create[@]}" --size 1M --from whole
+  assert_refused 'larger than' "${create[@]}" --size 1M --from <(cat whole)
+  assert_refused 'memory limit' "${create[@]}" --limit 1M --from whole
+  # The unpacked file and the disk are in memory together.
+  tcmu-mem create other --paths 0 --from raw
+  assert_refused 'memory limit' "${create[@]}" --from <(cat whole)
+  assert_loads raw --from whole
+
+  # This qemu-img does its work and then waits to be interrupted.
+  mkdir slow out
+  printf '#!/bin/sh\n%s "$@" || exit\n[ $1 != convert ] || { : >converted; exec sleep 100; }\n' "$(type -P qemu-img)" >slow/qemu-img
+  chmod +x slow/qemu-img
+  PATH=$PWD/slow:$PATH "${create[@]}" --from whole &
+  wait_until 20 rm converted
+  kill -KILL $!
+  wait_until 20 is_in_state d ''
+  PATH=$PWD/slow:$PATH tcmu-mem save other out/file.qcow2 &
+  wait_until 20 rm converted
+  kill -KILL $!
+  assert_fails_in_background $!
+  assert_eq "$(ls -A out)" ''
+
+  PATH=$PWD/slow:$PATH "${create[@]}" --from whole &
+  wait_until 20 rm converted
+  kill -KILL "$(<tcmu-mem/lock)" $!
+  wait || true
+  start_daemon
+  tcmu-mem delete other
+  assert_no_disk
+}
+
+test_a_large_sparse_qcow2_takes_the_memory_of_its_data() {
+  qemu-img create -q -f qcow2 large.qcow2 10G
+  qemu-io -c 'write -P 1 0 4M' -c 'write -P 0 1G 4M' -c 'write -P 2 5G 4K' -c 'write -P 3 10236M 4M' large.qcow2
+  assert_contains "$(TERM=xterm script -qec 'tcmu-mem create d --paths 0 --from large.qcow2' /dev/null </dev/null)" loading
+  assert_eq "$(listed d .size)" $((10 << 30))
+  assert_le "$(listed d .used)" $(((8 << 20) + (100 << 10))) 'bytes for 8 MiB of data'
+  tcmu-mem save d again.qcow2
+  qemu-img compare -q again.qcow2 large.qcow2
+  assert_le "$(stat -c %s again.qcow2)" $((9 << 20))
 }

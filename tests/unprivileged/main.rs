@@ -39,10 +39,19 @@ macro_rules! scripts {
 scripts!(images:
     images_load_from_files_pipes_and_archives,
     a_bad_image_leaves_no_disk,
+    what_qemu_img_writes_loads_from_a_file_a_pipe_and_an_archive,
+    xz_loads_from_a_slow_pipe,
+    save_writes_what_the_name_says_and_that_loads,
+    an_image_reads_another_file_only_when_asked,
+    a_damaged_or_interrupted_conversion_leaves_no_disk_and_no_file,
+    a_large_sparse_qcow2_takes_the_memory_of_its_data,
 );
 scripts!(input:
     bad_input_gets_one_line,
     what_can_have_no_effect_says_so,
+    words_are_taken_as_people_type_them,
+    with_json_an_error_has_a_kind,
+    the_manual_pages_have_the_usual_sections,
 );
 scripts!(instance:
     an_instance_is_its_users_alone_and_leaves_with_its_last_disk,

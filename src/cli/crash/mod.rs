@@ -26,7 +26,7 @@ use super::args::CrashArgs;
 use super::create::{Disks, create_each};
 use super::output::warn;
 use super::run::{self, Ending};
-use super::status::BadUsage;
+use super::status::{BadUsage, print_error};
 use crate::api::{Cache, DiskSpec, Origin, Transport, require};
 use crate::host::{Filesystem, kernel_version, random_hex};
 
@@ -42,6 +42,11 @@ fn check_usage(arguments: &CrashArgs, spec: &DiskSpec) -> crate::api::Result<()>
         spec.places().len() == 1 && arguments.disk.disks() == 1,
         Invalid,
         "a crash test has one disk with one path; leave out what asks for more"
+    );
+    require!(
+        arguments.save.as_deref() != Some(Path::new("-")),
+        Invalid,
+        "standard output is for the report; give --save a file"
     );
     require!(
         arguments.fs != Filesystem::None || arguments.mount_options.is_none(),
@@ -145,7 +150,7 @@ fn test(mut arguments: CrashArgs) -> Result<ExitCode> {
 pub fn crash(arguments: CrashArgs) -> Result<ExitCode> {
     match test(arguments) {
         Err(error) if !error.is::<BadUsage>() => {
-            warn(&format!("nothing was tested: {error:#}"));
+            print_error(&error.context("nothing was tested"));
             Ok(NOTHING_TESTED.into())
         }
         outcome => outcome,

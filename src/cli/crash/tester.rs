@@ -19,7 +19,7 @@ use crate::cli::args::CrashArgs;
 use crate::cli::create::{Disks, create_each};
 use crate::cli::output::{print_json, print_lines, warn};
 use crate::cli::save::save;
-use crate::image::Draft;
+use crate::image::Output;
 
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
@@ -160,6 +160,7 @@ impl Test<'_> {
                     tag: None,
                 },
                 file,
+                None,
             )?;
         }
         if self.arguments.keep {
@@ -177,7 +178,9 @@ impl Test<'_> {
 
 pub fn test(arguments: &CrashArgs, model: &DiskSpec, handover: Handover) -> Result<ExitCode> {
     // A file that cannot be written is better refused before the test than after it.
-    arguments.save.as_deref().map(Draft::new).transpose()?;
+    if let Some(path) = &arguments.save {
+        Output::new(path, None)?;
+    }
     let junit = arguments
         .junit
         .as_ref()

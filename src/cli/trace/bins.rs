@@ -57,6 +57,10 @@ impl Bins {
         }
     }
 
+    pub fn commands(&self) -> u64 {
+        self.columns.iter().map(|column| column.commands).sum()
+    }
+
     pub fn total_bytes(&self) -> u64 {
         self.columns
             .iter()
@@ -85,11 +89,11 @@ impl Bins {
         column.commands += 1;
         column.total_latency_ns += command.latency_ns;
         column.worst_latency_ns = column.worst_latency_ns.max(command.latency_ns);
+        self.failures += u64::from(!command.good);
         let Some(kind) = KINDS.iter().position(|&kind| kind == command.kind) else {
             return;
         };
         self.counts[kind] += 1;
-        self.failures += u64::from(!command.good);
         let (start, len) = (
             command.lba.saturating_mul(self.block_size),
             command.blocks.saturating_mul(self.block_size),

@@ -120,6 +120,7 @@ pub fn record(arguments: &TraceArgs) -> Result<()> {
                     .try_for_each(|printer| printer.print(&command))
             }),
             Frame::End(dropped) => break dropped,
+            Frame::Step(_) => Ok(()),
         }
         .and_then(|()| {
             printer

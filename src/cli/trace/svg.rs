@@ -98,9 +98,12 @@ impl Canvas {
                 1.0,
             )
         });
+        // With these the counts add up to the title's.
+        let others = bins.commands() - bins.counts.iter().sum::<u64>();
+        let others = (format!("other, not drawn: {others}"), "none", 8.0, 1.0);
         let failures = (bins.failures > 0).then(|| {
             (
-                format!("failed: {}", bins.failures),
+                format!("of all, failed: {}", bins.failures),
                 FAILURE_COLOUR,
                 8.0,
                 1.0,
@@ -108,11 +111,16 @@ impl Canvas {
         });
         let sizes = SIZE_CLASSES
             .map(|(_, name, thickness, opacity)| (name.to_owned(), "#444", thickness, opacity));
-        let mut x = LEFT;
-        for (name, colour, thickness, opacity) in kinds.into_iter().chain(failures).chain(sizes) {
-            self.path(&format!("M{x} 48h14"), colour, thickness, opacity);
-            self.text(x + 19, 52, "", &name);
-            x += 36 + name.len() * 7;
+        let counts: Vec<_> = kinds.into_iter().chain([others]).chain(failures).collect();
+        for (mut x, y, items) in [
+            (LEFT, 46, &counts[..]),
+            (LEFT + 100, MAP.0 - 11, &sizes[..]),
+        ] {
+            for (name, colour, thickness, opacity) in items {
+                self.path(&format!("M{x} {y}h14"), colour, *thickness, *opacity);
+                self.text(x + 19, y + 4, "", name);
+                x += 36 + name.len() * 7;
+            }
         }
     }
 
@@ -221,7 +229,7 @@ pub fn draw(header: &TraceHeader, bins: &Bins, dropped: u64) -> String {
 <rect width="{width}" height="{HEIGHT}" fill="#fff"/>
 "##
     ));
-    let commands: u64 = bins.columns.iter().map(|column| column.commands).sum();
+    let commands = bins.commands();
     let title = format!(
         "{} ({}, serial {}): {commands} commands, {dropped} dropped",
         header.name,
@@ -286,6 +294,14 @@ mod tests {
             kind: KINDS[1],
             good: false,
         });
+        bins.add(&Traced {
+            start_ns: 0,
+            latency_ns: 0,
+            lba: 0,
+            blocks: 0,
+            kind: scsi::Kind::Flush,
+            good: false,
+        });
         let picture = draw(
             &TraceHeader {
                 name: "d".into(),
@@ -297,6 +313,15 @@ mod tests {
             7,
         );
         assert!(picture.len() < 512 << 10, "{} bytes", picture.len());
-        assert!(picture.contains("serial a&lt;b&gt;&amp;&quot;c): 2000001 commands, 7 dropped"));
+        assert!(picture.contains("serial a&lt;b&gt;&amp;&quot;c): 2000002 commands, 7 dropped"));
+        for count in [
+            "reads: 666666",
+            "writes: 666668",
+            "discards: 666667",
+            "drawn: 1",
+            "failed: 2",
+        ] {
+            assert!(picture.contains(&format!("{count}<")), "{count}");
+        }
     }
 }

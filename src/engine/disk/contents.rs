@@ -40,7 +40,7 @@ impl State {
         self.reload_zones(before);
     }
 
-    fn require_unfinished(&self) -> Result<()> {
+    pub(super) fn require_unfinished(&self) -> Result<()> {
         let unfinished = matches!(self.record().phase, Phase::Creating | Phase::Loading);
         require!(
             unfinished && !self.runtime.deleted,
@@ -67,6 +67,36 @@ impl Disk {
             ),
             StoreError::Failed => from_store(error),
         })
+    }
+
+    /// Gives a new disk the block size of its image's GPT, whose header is in the second block.
+    pub fn take_block_size_of_gpt(&self) -> Result<()> {
+        let mut state = self.state.write();
+        state.require_unfinished()?;
+        let has_header = |&offset: &u32| {
+            let mut signature = [0; 8];
+            state.volume.read(offset.into(), &mut signature);
+            &signature == b"EFI PART"
+        };
+        let mut config = state.config().clone();
+        let found = [512, 1024, 2048, 4096].into_iter().find(has_header);
+        let Some(block_size) = found.filter(|&size| size != config.block_size) else {
+            return Ok(());
+        };
+        config.block_size = block_size;
+        let mut fit = || {
+            config.options.validate(block_size)?;
+            if config.size > 0 {
+                config.size = config.options.capacity(config.size, block_size)?;
+            }
+            Result::Ok(())
+        };
+        fit().map_err(|error: Error| {
+            error.during(format!(
+                "the image's GPT is for {block_size}-byte blocks, which the disk gets unless --block-size says otherwise"
+            ))
+        })?;
+        state.edit(|record| record.config = config)
     }
 
     /// Makes a new disk ready, once it holds its image of `image_len` bytes.

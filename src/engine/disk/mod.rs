@@ -6,6 +6,7 @@
 mod contents;
 mod drive;
 mod faults;
+mod hidden;
 mod log;
 mod session;
 mod state;
@@ -15,6 +16,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
+pub use hidden::Hidden;
 pub use session::Session;
 pub use state::{Bounds, State};
 
@@ -55,9 +57,15 @@ impl Disk {
             .map(|()| disk)
     }
 
+    /// It does not queue behind a waiting writer, which may be waiting for a guard that this thread still has.
     #[inline]
     pub fn state(&self) -> RwLockReadGuard<'_, State> {
-        self.state.read()
+        self.state.read_recursive()
+    }
+
+    #[cfg(test)]
+    pub fn has_waiting_writer(&self) -> bool {
+        self.state.try_read().is_none()
     }
 
     pub fn record(&self) -> Record {

@@ -50,7 +50,7 @@ impl Disk {
     pub fn enter_noting_wait(&self, before_waiting: impl FnOnce()) -> Session<'_> {
         let state = self.state.try_read().unwrap_or_else(|| {
             before_waiting();
-            self.state()
+            self.state.read()
         });
         Session {
             disk: self,

@@ -59,6 +59,11 @@ pub struct Options {
     pub origin: Option<Origin>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub persist: bool,
+    /// As in a cfgstring.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub format: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_backing: bool,
     /// Keys and values as in a cfgstring, whose spellings never change either. Each key is a feature.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub model: BTreeMap<String, String>,

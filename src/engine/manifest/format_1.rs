@@ -118,6 +118,7 @@ fn a_store_of_the_first_format_opens() {
     assert_eq!(parent.owner.map(|owner| owner.pid), Some(77));
     assert_eq!(parent.scsi_settings, 257);
     let options = Options {
+        image: Default::default(),
         physical: Some(4096),
         limit: Some(1 << 20),
         serial: Some("S1".into()),

@@ -18,8 +18,8 @@ use super::record::{Phase, Record};
 use super::store::Description;
 use crate::api::limits::MAX_SIZE;
 use crate::api::{
-    Blocks, Cut, Effect, Health, Model, NbdAddress, Options, Result, Rule, check_block_size,
-    require,
+    Blocks, Cut, Effect, Health, ImageOptions, Model, NbdAddress, Options, Result, Rule,
+    check_block_size, parse_choice, require,
 };
 use crate::host::Process;
 
@@ -70,6 +70,7 @@ impl Manifest {
         });
         let model = config.options.model.items().into_iter();
         let model = model.map(|(key, value)| (key.to_owned(), value));
+        let image = config.options.image;
         let self_tests = record
             .self_tests
             .iter()
@@ -82,7 +83,7 @@ impl Manifest {
             name: config.name.clone(),
             size: config.size,
             block_size: config.block_size,
-            options: convert!(config.options => format::Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin; model: model.collect() }),
+            options: convert!(config.options => format::Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin; model: model.collect(), format: image.format.map(|format| format.to_string()), allow_backing: image.allow_backing }),
             own_serial: config.own_serial.clone(),
             timeout_seconds: config.timeout_seconds,
             phase: match &record.phase {
@@ -121,11 +122,16 @@ impl Manifest {
 
     /// Refuses values that no release writes.
     pub fn record(&self) -> Result<Record> {
+        let format = self.options.format.as_deref();
+        let image = ImageOptions {
+            format: format.map(parse_choice).transpose()?,
+            allow_backing: self.options.allow_backing,
+        };
         let config = Config {
             name: self.name.clone(),
             size: self.size,
             block_size: check_block_size(self.block_size.into())?,
-            options: convert!(self.options => Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin; model: self.model()? }),
+            options: convert!(self.options => Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin; model: self.model()?, image: image }),
             own_serial: self.own_serial.clone(),
             timeout_seconds: self.timeout_seconds,
         };
@@ -196,6 +202,8 @@ impl Manifest {
 }
 
 const PERSIST: &str = "persist";
+const FORMAT: &str = "format";
+const ALLOW_BACKING: &str = "allow-backing";
 const HEALTH: &str = "health";
 const PADDED_IDENTITY: &str = "padded-identity";
 
@@ -205,6 +213,8 @@ impl Description for Manifest {
             PERSIST,
             PADDED_IDENTITY,
             HEALTH,
+            FORMAT,
+            ALLOW_BACKING,
             Effect::Short.feature().unwrap(),
             Effect::QueueFull.feature().unwrap(),
         ];
@@ -226,6 +236,8 @@ impl Description for Manifest {
             (PERSIST, self.options.persist),
             (PADDED_IDENTITY, names.has_padded_identity()),
             (HEALTH, self.health.is_some()),
+            (FORMAT, self.options.format.is_some()),
+            (ALLOW_BACKING, self.options.allow_backing),
         ];
         let keys = Model::KEYS
             .iter()

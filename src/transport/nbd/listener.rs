@@ -1,6 +1,6 @@
 //! A socket on which qemu, nbdcopy and their like reach a disk.
 
-use std::net::{Shutdown, TcpListener};
+use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixListener;
@@ -14,11 +14,10 @@ use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAdd
 use nix::sys::stat::{Mode, fchmod};
 use parking_lot::Mutex;
 
-use super::connection::{self, Socket};
-use super::handshake::negotiate;
+use super::client::Client;
+use super::connection::Socket;
 use crate::api::NbdAddress;
 use crate::engine::Disk;
-use crate::transport::alarm::Alarm;
 use crate::transport::path::Path;
 use crate::transport::thread::spawn_queue;
 
@@ -79,7 +78,7 @@ impl Listening {
     }
 }
 
-type Clients = Mutex<Vec<(Arc<Socket>, JoinHandle<()>)>>;
+type Clients = Mutex<Vec<Client>>;
 
 pub struct Listener {
     /// With the port that was chosen in place of 0.
@@ -148,33 +147,11 @@ impl Listener {
 
 fn admit(socket: Socket, disk: &Arc<Disk>, clients: &Clients) -> io::Result<()> {
     let mut clients = clients.lock();
-    clients.retain(|(_, thread)| !thread.is_finished());
+    clients.retain(Client::is_connected);
     if clients.len() < MAX_CLIENTS {
-        let (socket, disk) = (Arc::new(socket), disk.clone());
-        let own = socket.clone();
-        let thread = spawn_queue("nbd/client", move || {
-            if let Err(error) = attend(&own, &disk) {
-                log::debug!("an NBD client has gone: {error}");
-            }
-            let _ = own.shutdown(Shutdown::Both);
-        })?;
-        clients.push((socket, thread));
+        clients.push(Client::serve(socket, disk, Some(HANDSHAKE_TIMEOUT))?);
     }
     Ok(())
-}
-
-fn attend(mut socket: &Socket, disk: &Arc<Disk>) -> io::Result<()> {
-    let set_timeout = |socket: &Socket, time| {
-        socket
-            .set_read_timeout(time)
-            .and_then(|()| socket.set_write_timeout(time))
-    };
-    set_timeout(socket, Some(HANDSHAKE_TIMEOUT))?;
-    let Some(terms) = negotiate(&mut socket, &disk.config())? else {
-        return Ok(());
-    };
-    set_timeout(socket, None)?;
-    connection::serve(socket, disk, terms, &*Alarm::for_changes_of(disk)?).map(drop)
 }
 
 impl Path for Listener {
@@ -187,22 +164,14 @@ impl Path for Listener {
     }
 
     fn user(&self) -> Option<String> {
-        let connected = self
-            .clients
-            .lock()
-            .iter()
-            .any(|(_, thread)| !thread.is_finished());
+        let connected = self.clients.lock().iter().any(Client::is_connected);
         connected.then(|| format!("a client is connected to {}", self.address))
     }
 
     fn remove(&self) -> Result<()> {
         self.listening.shut_down();
         self.thread.lock().take().map(JoinHandle::join);
-        let clients = std::mem::take(&mut *self.clients.lock());
-        for (socket, thread) in clients {
-            let _ = socket.shutdown(Shutdown::Both);
-            let _ = thread.join();
-        }
+        self.clients.lock().clear();
         if let NbdAddress::Unix(path) = &self.address
             && is_socket(path)
         {

@@ -1,5 +1,6 @@
 //! Serving a disk over NBD: to this machine's kernel, or to whoever connects to a socket.
 
+mod client;
 mod connection;
 mod device;
 mod handshake;
@@ -13,6 +14,7 @@ mod tests;
 mod transmission;
 mod wire;
 
+pub use client::Client;
 pub use device::{Device, marked};
 pub use listener::Listener;
 pub use task::Resize;

@@ -31,6 +31,7 @@ fn serve(connection: &mut Connection, request: Request) -> tcmu_mem_fuzz::api::R
                 match connection.receive_frame() {
                     Ok(Frame::Bytes(offset, bytes)) => disk.load(offset, bytes)?,
                     Ok(Frame::End(len)) => break len,
+                    Ok(Frame::Step(_)) => {}
                     Err(_) => break 0,
                 }
             };

@@ -1,0 +1,122 @@
+//! Telling what a file is from its first bytes.
+
+use crate::api::{Format, Result, refuse};
+
+/// Bytes that `recognise` wants.
+pub const HEAD_LEN: usize = 4096;
+/// A fixed VHD is a raw image with a footer of this length, which starts as a dynamic VHD does.
+pub const VHD_FOOTER_LEN: usize = 512;
+pub const VHD_COOKIE: &[u8] = b"conectix";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Content {
+    Image(Format),
+    /// A VMDK that is only a list of other files.
+    VmdkDescriptor,
+    /// What it is, and how to make an image of it.
+    Unreadable(&'static str, &'static str),
+    /// What it is.
+    NoDisk(&'static str),
+}
+
+use Content::{Image, NoDisk, Unreadable, VmdkDescriptor};
+
+/// By the extension that `infer` knows each by. Its other signatures are short enough to start a real disk.
+const GENERAL: &[(&str, Content)] = &[
+    ("tar", Image(Format::Tar)),
+    ("gz", Image(Format::Gzip)),
+    ("bz2", Image(Format::Bzip2)),
+    ("xz", Image(Format::Xz)),
+    ("zst", Image(Format::Zstd)),
+    ("lz", Unreadable("an lzip archive", "lzip -dc")),
+    ("lz4", Unreadable("an lz4 archive", "lz4 -dc")),
+    ("bz3", Unreadable("a bzip3 archive", "bzip3 -dc")),
+    ("zip", Unreadable("a zip archive", "unzip -p")),
+    ("7z", Unreadable("a 7z archive", "7z x -so")),
+    ("rar", Unreadable("a RAR archive", "unrar p")),
+    ("html", NoDisk("a web page")),
+    ("xml", NoDisk("an XML document")),
+];
+
+/// What `infer` lacks, by a signature and its offset. The first that matches counts.
+#[rustfmt::skip]
+const SPECIAL: &[(usize, &[u8], Content)] = &[
+    (0, b"QFI\xFB\0\0\0\x01", Image(Format::Qcow)),
+    (0, b"QFI\xFB", Image(Format::Qcow2)),
+    (0, b"QED\0", Image(Format::Qed)),
+    (0, b"KDMV", Image(Format::Vmdk)),
+    (0, b"# Disk DescriptorFile", VmdkDescriptor),
+    (0, b"vhdxfile", Image(Format::Vhdx)),
+    (0, VHD_COOKIE, Image(Format::Vhd)),
+    (64, b"\x7F\x10\xDA\xBE", Image(Format::Vdi)),
+    // A skippable frame that is longer than the head.
+    (0, b"\x50\x2A\x4D\x18", Image(Format::Zstd)),
+    (0, b"COWD", Unreadable("the delta of a VMware snapshot", "qemu-img convert on its descriptor")),
+    (0, b"WithoutFreeSpace", Unreadable("a Parallels image", "qemu-img convert")),
+    (0, b"WithouFreSpacExt", Unreadable("a Parallels image", "qemu-img convert")),
+    (0, b"\x3A\xFF\x26\xED", Unreadable("an Android sparse image", "simg2img")),
+    (0, b"\x89LZO", Unreadable("an lzop archive", "lzop -dc")),
+    (0, b"\x5D\0\0\x80\0", Unreadable("an lzma archive", "xz -dc")),
+    (0, b"\x1F\x9D\x90", Unreadable("a compress archive", "gzip -dc")),
+    (0, b"EVF\x09\x0D\x0A\xFF", Unreadable("an EWF image", "ewfexport")),
+    (0, b"partclone-image", Unreadable("a partclone image", "partclone.restore")),
+    (0, b"\0ntfsclone-image", Unreadable("an ntfsclone image", "ntfsclone --restore-image")),
+    (0, b"VMA\0", Unreadable("a Proxmox backup", "vma extract")),
+    (0, b"version https://git-lfs", NoDisk("a Git LFS pointer")),
+    (0, b"/annex/objects/", NoDisk("a git-annex pointer")),
+];
+
+pub fn recognise(head: &[u8]) -> Content {
+    let unmarked = head.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(head);
+    let general = GENERAL.iter().find(|(kind, _)| infer::is(unmarked, kind));
+    let special = || {
+        let found = SPECIAL
+            .iter()
+            .find(|(offset, signature, _)| has(head, *offset, signature));
+        found.map(|&(.., content)| content)
+    };
+    match general.map(|&(_, content)| content).or_else(special) {
+        // qemu-img would take it for a whole disk.
+        Some(Image(Format::Vhd)) if has(head, 60, &[0, 0, 0, 4]) => {
+            Unreadable("a differencing VHD", "Hyper-V's Merge-VHD")
+        }
+        found => found.unwrap_or(Image(Format::Raw)),
+    }
+}
+
+/// For a file whose first bytes say nothing.
+pub fn recognise_end(footer: &[u8]) -> Content {
+    match footer {
+        _ if footer.starts_with(VHD_COOKIE) => Image(Format::Vhd),
+        [b'k', b'o', b'l', b'y', 0, 0, 0, 4, ..] => Unreadable("an Apple disk image", "dmg2img"),
+        _ => Image(Format::Raw),
+    }
+}
+
+fn has(head: &[u8], offset: usize, signature: &[u8]) -> bool {
+    head.get(offset..)
+        .is_some_and(|rest| rest.starts_with(signature))
+}
+
+impl Content {
+    /// Refuses what cannot become a disk.
+    pub fn format(self, name: &str, allow_backing: bool) -> Result<Format> {
+        const OVERRIDE: &str = "--format raw takes a file's bytes as they are";
+        match self {
+            Image(format) => Ok(format),
+            VmdkDescriptor if allow_backing => Ok(Format::Vmdk),
+            VmdkDescriptor => refuse!(
+                Invalid,
+                "{name} is a VMDK descriptor, whose data is in the extent files that it names; add --allow-backing if you trust it"
+            ),
+            Unreadable(what, tool) => refuse!(
+                Unsupported,
+                "{name} is {what}, which tcmu-mem cannot read; get the disk out of it with {tool}, and load that ({OVERRIDE})"
+            ),
+            NoDisk(what) => refuse!(
+                Invalid,
+                "{name} is {what}, not a disk image; fetch the image itself ({OVERRIDE})"
+            ),
+        }
+    }
+}

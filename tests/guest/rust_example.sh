@@ -1,0 +1,28 @@
+# shellcheck shell=bash
+# The library's example, in a project of its own that depends on the last commit by its git URL.
+
+prepare_on_host() {
+  local built
+  mkdir -p "$PREPARED"/project/{src,tests}
+  cd "$PREPARED/project" || return
+  : >src/lib.rs
+  cp "$PROJECT/docs/examples/bad-sector.rs" tests/
+  {
+    printf '[package]\nname = "newcomer"\nedition = "2024"\n'
+    sed -n "/^\/\/! \[dev-dependencies\]/,+1 { s|^//! ||; s|<URL>|file://$PROJECT|; p }" "$PROJECT/src/lib.rs"
+  } >Cargo.toml
+  built=$(RUSTFLAGS="${RUSTFLAGS:-} -C target-feature=+crt-static" cargo test --no-run --test bad-sector --message-format json \
+    --target x86_64-unknown-linux-gnu --target-dir "$PROJECT/target/newcomer" | jq -r '.executable // empty')
+  cp "$built" "$PREPARED/bad-sector"
+
+  cargo doc --manifest-path "$PROJECT/Cargo.toml" --package tcmu-mem --no-default-features --no-deps --target-dir "$PROJECT/target/newcomer"
+  cp "$PROJECT/target/newcomer/doc/tcmu_mem/index.html" "$PREPARED/"
+}
+
+# marks: long 6.12
+test_the_example_passes_and_opens_the_documentation() {
+  assert_contains "$("$PREPARED/bad-sector")" '1 passed'
+  assert_contains "$(dmesg)" 'critical medium error'
+  assert_nothing_left
+  assert_contains "$(grep -m 1 -A 12 '<pre' "$PREPARED/index.html")" 'Rule::bad_sector'
+}
