@@ -2,8 +2,12 @@
 # `cargo install --git` of the last commit, run with no checkout present.
 
 prepare_on_host() {
+  # shellcheck source=tests/guest/lib/assert.sh
+  source tests/guest/lib/assert.sh
+  # shellcheck source=tests/guest/lib/docs.sh
+  source tests/guest/lib/docs.sh
   # With the flags and the folder of tests/harness/build, it runs in the guest and reuses the dependencies.
-  RUSTFLAGS="${RUSTFLAGS:-} -C target-feature=+crt-static" cargo install --locked --git "file://$PROJECT" tcmu-mem \
+  url=file://$PROJECT RUSTFLAGS="${RUSTFLAGS:-} -C target-feature=+crt-static" sh -ec "$(doc_block README.md Install 2) \"\$@\"" sh \
     --root "$PREPARED" --profile "$PROFILE" --target x86_64-unknown-linux-gnu --target-dir "$PROJECT/target"
 }
 

@@ -1,19 +1,34 @@
 # shellcheck shell=bash disable=SC2154,SC2016 # the assertions set $status and $output; scripts expand their own
 # Runs the blocks of docs/recipes.md as they are written.
 
-recipe() { # HEADING [BLOCK-NUMBER]
-  local block
-  block=$(awk -v heading="## $1" -v wanted="${2:-1}" '
-    /^## / { under = $0 == heading }
-    under && /^```/ { inside = !inside; number += inside; next }
-    under && inside && number == wanted' "$PROJECT/docs/recipes.md")
-  assert_ne "$block" '' "the recipe '$1'"
-  sh -ec "$block"
-}
+recipe() { run_doc_block docs/recipes.md "$@"; } # HEADING [BLOCK-NUMBER]
 
-write_my_tests() { # SCRIPT
-  printf '#!/bin/sh -e\n%s\n' "$1" >my-tests
-  chmod +x my-tests
+# marks: long one-cpu
+test_pytest_fixture() {
+  doc_block docs/recipes.md 'A pytest fixture' >test_disk.py
+  cat >>test_disk.py <<'END'
+def test_an_error_has_its_kind(disk):
+    with pytest.raises(RuntimeError, match="not-found"):
+        tcmu_mem("rollback", disk.name, "absent")
+
+def test_killed(disk):
+    os.kill(os.getpid(), 9)
+END
+  assert_contains "$(python3 -m pytest -q -k 'not killed')" '2 passed'
+  assert_nothing_left
+  assert_fails python3 -m pytest -q -k killed
+  assert_eq "$status" 137 "$output"
+  wait_until 30 has_no_daemon
+  assert_nothing_left
+}
+has_no_daemon() { ! daemon_runs; }
+
+# marks: long one-cpu
+test_shell_fixture() {
+  { doc_block docs/recipes.md 'A shell fixture' && echo 'with_clean_disk sh -c "ls mnt; exit 3"'; } >tests.sh
+  capture sh -e tests.sh
+  assert_eq "$status $output" '3 lost+found'
+  assert_nothing_left
 }
 
 # marks: one-cpu

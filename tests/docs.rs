@@ -1,0 +1,71 @@
+//! Each block of the README and of the recipes has a test that runs it.
+
+use std::path::Path;
+
+/// The page, the heading, and for each block under it the file that runs it and some words of that.
+#[rustfmt::skip]
+const RUN_BY: &[(&str, &str, &[(&str, &str)])] = &[
+    ("README.md", "tcmu-mem", &[("guest/readme.sh", "test_the_first_screen"), ("guest/demo.sh", "test_the_demo_has_shown_its_disk")]),
+    ("README.md", "Install", &[("guest/package.sh", "README.md Install"), ("guest/git_install.sh", "README.md Install 2")]),
+    ("README.md", "A tour", &[("guest/readme.sh", "'A tour'")]),
+    ("README.md", "Without root", &[("unprivileged/main.rs", "## Without root")]),
+    ("README.md", "A trace", &[("guest/readme.sh", "'A trace'")]),
+    ("docs/recipes.md", "A Rust test", &[("guest/rust_example.sh", "dev-dependencies"), ("guest/rust_example.sh", "bad-sector.rs")]),
+    ("docs/recipes.md", "A pytest fixture", &[("guest/recipes.sh", "'A pytest fixture'")]),
+    ("docs/recipes.md", "A shell fixture", &[("guest/recipes.sh", "'A shell fixture'")]),
+    ("docs/recipes.md", "A CI job", &[("guest/recipes.sh", "'A CI job'")]),
+    ("docs/recipes.md", "A CI job in a container", &[("guest/recipes.sh", "'A CI job in a container'")]),
+    ("docs/recipes.md", "GitHub Actions", &[("guest/recipes.sh", "test_github_actions_steps")]),
+    ("docs/recipes.md", "Multipath failover", &[("guest/recipes.sh", "'Multipath failover'")]),
+    ("docs/recipes.md", "A QEMU guest", &[("guest/recipes.sh", "'A QEMU guest'")]),
+    ("docs/recipes.md", "One volume from the memory of several machines", &[("guest/recipes.sh", "\"$heading\" 1"), ("guest/recipes.sh", "\"$heading\" 2")]),
+];
+
+fn read(file: &str) -> String {
+    std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(file)).unwrap()
+}
+
+/// Each block's heading and text, without its fences.
+fn blocks(page: &str) -> Vec<(String, String)> {
+    let (text, mut heading, mut found) = (read(page), String::new(), Vec::new());
+    let parts: Vec<_> = text.split("```").collect();
+    for pair in parts.chunks_exact(2) {
+        if let Some(line) = pair[0].lines().rfind(|line| line.starts_with('#')) {
+            heading = line.trim_start_matches(['#', ' ']).to_owned();
+        }
+        found.push((
+            heading.clone(),
+            pair[1].split_once('\n').unwrap().1.to_owned(),
+        ));
+    }
+    found
+}
+
+#[test]
+fn no_block_lacks_a_test() {
+    for page in ["README.md", "docs/recipes.md"] {
+        let mut tested = Vec::new();
+        for (_, heading, tests) in RUN_BY.iter().filter(|row| row.0 == page) {
+            for (file, words) in *tests {
+                assert!(
+                    read(&format!("tests/{file}")).contains(words),
+                    "{file}: {words}"
+                );
+                tested.push(*heading);
+            }
+        }
+        let headings: Vec<_> = blocks(page).into_iter().map(|block| block.0).collect();
+        assert_eq!(headings, tested);
+    }
+}
+
+#[test]
+fn the_rust_recipe_is_what_the_library_documents_and_the_guest_runs() {
+    let recipes = blocks("docs/recipes.md");
+    assert!(
+        read("src/lib.rs")
+            .replace("//! ", "")
+            .contains(&recipes[0].1)
+    );
+    assert_eq!(recipes[1].1, read("docs/examples/bad-sector.rs"));
+}

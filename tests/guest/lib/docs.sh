@@ -1,0 +1,24 @@
+# shellcheck shell=bash
+# Blocks of the manual, as they are written.
+
+doc_block() { # PAGE HEADING [NUMBER]
+  local block
+  block=$(awk -v heading="$2" -v wanted="${3:-1}" '
+    /^```/ { inside = !inside; number += inside && under; next }
+    !inside && sub(/^#+ /, "") { under = $0 == heading }
+    under && inside && number == wanted' "$PROJECT/$1")
+  assert_ne "$block" '' "the block '$2' of $1"
+  printf '%s\n' "$block"
+}
+
+# A command must fail if its comment says that it does, and succeed otherwise.
+run_doc_block() { # PAGE HEADING [NUMBER]
+  local block
+  block=$(doc_block "$@")
+  sh -ec "$(sed -E 's/ +# fails.*/ \&\& exit 1 || [ $? = 1 ]/' <<<"$block")"
+}
+
+write_my_tests() { # SCRIPT
+  printf '#!/bin/sh -e\n%s\n' "$1" >my-tests
+  chmod +x my-tests
+}
