@@ -2,9 +2,12 @@
 
 use std::path::Path;
 
-/// The page, the heading, and for each block under it the file that runs it and some words of that.
+/// A file under `tests`, and the words in it that run a block.
+type Test = (&'static str, &'static str);
+
+/// The page, the heading, and a test for each block under it.
 #[rustfmt::skip]
-const RUN_BY: &[(&str, &str, &[(&str, &str)])] = &[
+const RUN_BY: &[(&str, &str, &[Test])] = &[
     ("README.md", "tcmu-mem", &[("guest/readme.sh", "test_the_first_screen"), ("guest/demo.sh", "test_the_demo_has_shown_its_disk")]),
     ("README.md", "Install", &[("guest/package.sh", "README.md Install"), ("guest/git_install.sh", "README.md Install 2")]),
     ("README.md", "A tour", &[("guest/readme.sh", "'A tour'")]),

@@ -149,7 +149,7 @@ fn block_limits(config: &Profile) -> Vec<u8> {
     if config.atomic {
         page[5] = config.max_compare_blocks();
         set_be(&mut page[44..48], config.max_atomic_blocks().into());
-        // A granularity of 0 means the same, but makes Linux warn whenever READ CAPACITY fails.
+        // Any length is atomic. For 0 Linux takes the physical block, and warns if READ CAPACITY has failed.
         set_be(&mut page[52..56], 1);
     }
     page[4..].to_vec()

@@ -14,7 +14,7 @@ impl DiskSpec {
         DiskSpec::default().paths(1).size(size)
     }
 
-    /// A disk that holds an image, in any format that `tcmu-mem create --from` reads. The daemon opens the file.
+    /// A disk that holds an image, in any format that `tcmu-mem create --from` reads. The file must be there for the daemon too.
     pub fn from_image(path: impl Into<PathBuf>) -> DiskSpec {
         let mut spec = DiskSpec::default().paths(1);
         spec.options.from = Some(path.into());

@@ -12,7 +12,6 @@ use super::values::choice_name;
 pub enum Format {
     Raw,
     Qcow2,
-    Qcow,
     Vmdk,
     #[value(alias = "vpc")]
     Vhd,

@@ -41,7 +41,8 @@ impl Helper for ReadImage {
             Invalid,
             "the image {path:?} is a pipe; use 'tcmu-mem create --from'"
         );
-        let image = Image::open(path, self.options, ProgressBar::hidden(), |_| ())?;
+        let warn = |warning: &str| eprintln!("{}", api::one_line(warning));
+        let image = Image::open(path, self.options, ProgressBar::hidden(), warn)?;
         if self.only_check {
             return Ok(());
         }

@@ -63,10 +63,17 @@ pub struct Running(Child);
 impl Running {
     pub fn wait(self) -> Result<()> {
         let output = self.0.wait_with_output()?;
-        if output.status.success() {
-            return Ok(());
+        let mut complaint = None;
+        for line in String::from_utf8_lossy(&output.stderr).lines() {
+            match serde_json::from_str::<Error>(line) {
+                Ok(error) => complaint = Some(error),
+                Err(_) => log::warn!("{line}"),
+            }
         }
-        let complaint = serde_json::from_slice::<Error>(&output.stderr);
-        Err(complaint.map_or_else(|_| anyhow!("a helper process was killed"), Into::into))
+        match complaint {
+            _ if output.status.success() => Ok(()),
+            Some(error) => Err(error.into()),
+            None => Err(anyhow!("a helper process was killed")),
+        }
     }
 }

@@ -29,7 +29,8 @@ impl Info {
     fn data_file(&self) -> Option<&str> {
         let data = &self.format_specific["data"];
         let kind = data["create-type"].as_str();
-        let has_extents = kind.is_some_and(|kind| !SELF_CONTAINED_VMDKS.contains(&kind));
+        let has_extents = kind.is_some_and(|kind| !SELF_CONTAINED_VMDKS.contains(&kind))
+            || !data["extents"][1].is_null();
         let extent = data["extents"][0]["filename"].as_str();
         data["data-file"]
             .as_str()
@@ -118,6 +119,18 @@ impl Container {
 
     fn unreadable(&self, complaint: &str) -> Error {
         let (name, format) = (&self.name, self.format);
+        if complaint.contains("Failed to get") && complaint.contains("lock") {
+            return error!(
+                InUse,
+                "{name} is open for writing, as by a virtual machine that runs; stop that first"
+            );
+        }
+        if complaint.contains("base directory") {
+            return error!(
+                Invalid,
+                "{name} names a file beside itself, and is not a file in a folder; unpack it, and give its path"
+            );
+        }
         error!(
             Invalid,
             "cannot read {name} as {format} ({complaint}); if it is cut short or damaged, fetch it again"

@@ -6,6 +6,7 @@ use bzip2::bufread::BzDecoder;
 use flate2::bufread::GzDecoder;
 use liblzma::bufread::XzDecoder;
 
+use super::recognise::{Content, HEAD_LEN, recognise};
 use crate::api::limits::MAX_WINDOW;
 use crate::api::{Error, Format, error, human_size};
 
@@ -60,7 +61,8 @@ impl<R: BufRead> Members<R> {
             Member::Gzip(decoder) => (decoder.into_inner(), b"\x1F\x8B\x08"),
             Member::Bzip2(decoder) => (decoder.into_inner(), b"BZh"),
         };
-        let mut trailer = Vec::<u8>::new();
+        // Its first bytes, and those that are not zeros.
+        let (mut head, mut trailer) = (Vec::<u8>::new(), Vec::<u8>::new());
         loop {
             let bytes = rest.fill_buf()?;
             match bytes.first() {
@@ -73,7 +75,13 @@ impl<R: BufRead> Members<R> {
                 }
                 Some(_) => trailer.extend(bytes.iter().filter(|&&byte| byte != 0)),
             }
-            if trailer.len() > MAX_TRAILER || trailer.windows(3).any(|bytes| bytes == magic) {
+            head.extend(bytes.iter().take(HEAD_LEN - head.len()));
+            let like_magic = trailer.iter().take(3).filter(|byte| magic.contains(byte));
+            if trailer.len() > MAX_TRAILER
+                || like_magic.count() >= 2
+                || trailer.windows(3).any(|bytes| bytes == magic)
+                || matches!(recognise(&head), Content::Image(format) if format != Format::Raw)
+            {
                 return Err(io::Error::other("there is data after its end"));
             }
             let len = bytes.len();

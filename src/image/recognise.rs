@@ -1,12 +1,14 @@
 //! Telling what a file is from its first bytes.
 
-use crate::api::{Format, Result, refuse};
+use byteorder::{BigEndian, ByteOrder};
+
+use crate::api::{Format, ImageOptions, Result, refuse};
 
 /// Bytes that `recognise` wants.
 pub const HEAD_LEN: usize = 4096;
 /// A fixed VHD is a raw image with a footer of this length, which starts as a dynamic VHD does.
 pub const VHD_FOOTER_LEN: usize = 512;
-pub const VHD_COOKIE: &[u8] = b"conectix";
+const VHD_COOKIE: &[u8] = b"conectix";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Content {
@@ -41,7 +43,7 @@ const GENERAL: &[(&str, Content)] = &[
 /// What `infer` lacks, by a signature and its offset. The first that matches counts.
 #[rustfmt::skip]
 const SPECIAL: &[(usize, &[u8], Content)] = &[
-    (0, b"QFI\xFB\0\0\0\x01", Image(Format::Qcow)),
+    (0, b"QFI\xFB\0\0\0\x01", Unreadable("a qcow image of version 1", "qemu-img convert")),
     (0, b"QFI\xFB", Image(Format::Qcow2)),
     (0, b"QED\0", Image(Format::Qed)),
     (0, b"KDMV", Image(Format::Vmdk)),
@@ -56,13 +58,16 @@ const SPECIAL: &[(usize, &[u8], Content)] = &[
     (0, b"WithouFreSpacExt", Unreadable("a Parallels image", "qemu-img convert")),
     (0, b"\x3A\xFF\x26\xED", Unreadable("an Android sparse image", "simg2img")),
     (0, b"\x89LZO", Unreadable("an lzop archive", "lzop -dc")),
-    (0, b"\x5D\0\0\x80\0", Unreadable("an lzma archive", "xz -dc")),
+    (0, b"\x02\x21\x4C\x18", Unreadable("an lz4 archive", "lz4 -dc")),
     (0, b"\x1F\x9D\x90", Unreadable("a compress archive", "gzip -dc")),
     (0, b"EVF\x09\x0D\x0A\xFF", Unreadable("an EWF image", "ewfexport")),
     (0, b"partclone-image", Unreadable("a partclone image", "partclone.restore")),
     (0, b"\0ntfsclone-image", Unreadable("an ntfsclone image", "ntfsclone --restore-image")),
     (0, b"VMA\0", Unreadable("a Proxmox backup", "vma extract")),
     (0, b"version https://git-lfs", NoDisk("a Git LFS pointer")),
+    (0, b"404: Not Found", NoDisk("a web server's error")),
+    (0, b"{\"message\":", NoDisk("a web server's error")),
+    (0, b"{\"error", NoDisk("a web server's error")),
     (0, b"/annex/objects/", NoDisk("a git-annex pointer")),
 ];
 
@@ -80,8 +85,35 @@ pub fn recognise(head: &[u8]) -> Content {
         Some(Image(Format::Vhd)) if has(head, 60, &[0, 0, 0, 4]) => {
             Unreadable("a differencing VHD", "Hyper-V's Merge-VHD")
         }
-        found => found.unwrap_or(Image(Format::Raw)),
+        // With no capacity of its own it only wraps a descriptor.
+        Some(Image(Format::Vmdk)) if has(head, 12, &[0; 8]) => VmdkDescriptor,
+        Some(found) => found,
+        // These three have no signature.
+        None if is_old_tar(head) => Image(Format::Tar),
+        None if has(head, 0, b"\x5D\0\0") && has(head, 5, &[0xFF; 8]) => {
+            Unreadable("an lzma archive", "xz -dc")
+        }
+        None if std::str::from_utf8(head).is_ok_and(|text| text.contains("\ncreateType=")) => {
+            VmdkDescriptor
+        }
+        None => Image(Format::Raw),
     }
+}
+
+fn is_old_tar(head: &[u8]) -> bool {
+    head.get(..512).is_some_and(|block| {
+        let mut header = tar::Header::from_byte_slice(block).clone();
+        let stated = header.cksum().ok();
+        header.set_cksum();
+        stated.is_some() && stated == header.cksum().ok()
+    })
+}
+
+/// The length that a VHD's footer gives its disk.
+pub fn vhd_size(footer: &[u8; VHD_FOOTER_LEN]) -> Option<u64> {
+    footer
+        .starts_with(VHD_COOKIE)
+        .then(|| BigEndian::read_u64(&footer[48..]))
 }
 
 /// For a file whose first bytes say nothing.
@@ -100,11 +132,20 @@ fn has(head: &[u8], offset: usize, signature: &[u8]) -> bool {
 
 impl Content {
     /// Refuses what cannot become a disk.
-    pub fn format(self, name: &str, allow_backing: bool) -> Result<Format> {
+    pub fn format(self, name: &str, options: ImageOptions) -> Result<Format> {
         const OVERRIDE: &str = "--format raw takes a file's bytes as they are";
+        match options.format {
+            // qemu-img would look for a descriptor in anything else.
+            Some(Format::Vmdk) if self != Image(Format::Vmdk) && !options.allow_backing => refuse!(
+                Invalid,
+                "{name} is not a VMDK that holds its own data; leave --format out, or for a descriptor that you trust add --allow-backing"
+            ),
+            Some(given) => return Ok(given),
+            None => {}
+        }
         match self {
             Image(format) => Ok(format),
-            VmdkDescriptor if allow_backing => Ok(Format::Vmdk),
+            VmdkDescriptor if options.allow_backing => Ok(Format::Vmdk),
             VmdkDescriptor => refuse!(
                 Invalid,
                 "{name} is a VMDK descriptor, whose data is in the extent files that it names; add --allow-backing if you trust it"

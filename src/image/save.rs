@@ -19,9 +19,9 @@ use crate::api::{
 };
 
 /// Extensions that promise a format which we do not write.
-const UNWRITTEN: [&str; 15] = [
+const UNWRITTEN: [&str; 16] = [
     "tar", "ova", "tgz", "txz", "tbz2", "tzst", "zip", "7z", "rar", "lz", "lz4", "lzma", "lzo",
-    "dmg", "simg",
+    "dmg", "simg", "qcow",
 ];
 
 /// A container that is then compressed, as in `disk.qcow2.xz`. With neither it is raw.
@@ -52,8 +52,14 @@ impl Layers {
         let compression = outer.filter(|format| format.is_compression());
         let inner = match (compression, given) {
             (Some(_), None) => format_by_extension(&path.with_extension(""))?,
-            _ => outer,
+            (Some(_), Some(_)) => None,
+            (None, _) => outer,
         };
+        require!(
+            !inner.is_some_and(Format::is_compression),
+            Unsupported,
+            "save compresses once; leave one of the last two extensions out"
+        );
         Ok(Layers {
             container: inner.filter(|format| format.is_container()),
             compression,

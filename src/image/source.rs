@@ -16,7 +16,7 @@ use super::container::{Container, serve};
 use super::decode::{Explained, Warn};
 use super::frames::{can_send_from_file, send_from_file, widen};
 use super::qemu_img::Location;
-use super::recognise::{Content, VHD_FOOTER_LEN, recognise, recognise_end};
+use super::recognise::{Content, VHD_FOOTER_LEN, recognise, recognise_end, vhd_size};
 use super::runs::{PAGE_SIZE, PIECE, for_each_run};
 use super::stream::{Stream, read_head};
 use super::tar::load_only_image;
@@ -85,12 +85,14 @@ fn recognise_file(mut file: &File, len: u64) -> io::Result<Content> {
     let content = recognise(&read_head(&mut file)?);
     file.rewind()?;
     let mut footer = [0; VHD_FOOTER_LEN];
-    match len.checked_sub(VHD_FOOTER_LEN as u64) {
-        Some(offset) if content == Content::Image(Format::Raw) => {
-            file.read_exact_at(&mut footer, offset)?;
-            Ok(recognise_end(&footer))
-        }
-        _ => Ok(content),
+    let Some(offset) = len.checked_sub(VHD_FOOTER_LEN as u64) else {
+        return Ok(content);
+    };
+    file.read_exact_at(&mut footer, offset)?;
+    // The disk in a fixed VHD may start with anything.
+    match content == Content::Image(Format::Raw) || vhd_size(&footer) == Some(offset) {
+        true => Ok(recognise_end(&footer)),
+        false => Ok(content),
     }
 }
 
@@ -111,14 +113,11 @@ impl Image {
         // A device's name may be another disk's after a reboot.
         let can_be_reopened = !from_stdin && file.metadata()?.is_file();
         let allow_backing = options.allow_backing;
-        let format = match (options.format, len) {
-            (None, Some(len)) => {
-                let content =
-                    recognise_file(&file, len).map_err(|error| unreadable(&name, &error))?;
-                Some(content.format(&name, allow_backing)?)
-            }
-            (given, _) => given,
+        let recognised = |len| {
+            let content = recognise_file(&file, len).map_err(|error| unreadable(&name, &error))?;
+            content.format(&name, options)
         };
+        let format = len.map(recognised).transpose()?;
         len.inspect(|&len| progress.set_length(len));
         let bytes = match format.zip(len) {
             Some((Format::Raw, len)) => Bytes::Sparse { file, len },
@@ -181,7 +180,7 @@ impl Image {
                     format: None,
                     allow_backing: self.allow_backing,
                 };
-                load_only_image(tar, |bytes, name| {
+                load_only_image(tar, self.warn, |bytes, name| {
                     sender.stream(Stream::open(bytes, name, options, self.warn)?)
                 })?
             }

@@ -3,10 +3,9 @@
 use std::io::{self, Cursor, Read};
 
 use anyhow::Result;
-use byteorder::{BigEndian, ByteOrder};
 
 use super::decode::{Warn, damaged, decompress};
-use super::recognise::{HEAD_LEN, VHD_FOOTER_LEN, recognise, recognise_end};
+use super::recognise::{HEAD_LEN, VHD_FOOTER_LEN, recognise, recognise_end, vhd_size};
 use super::runs::{PIECE, for_each_run};
 use crate::api::{Format, ImageOptions, require};
 
@@ -56,8 +55,13 @@ impl<'a> Stream<'a> {
         let mut layers = 0;
         loop {
             let head = read_head(&mut bytes)?;
-            let found = || recognise(&head).format(&name, options.allow_backing);
-            let format = given.take().map_or_else(found, Ok)?;
+            let format = recognise(&head).format(
+                &name,
+                ImageOptions {
+                    format: given.take(),
+                    ..options
+                },
+            )?;
             bytes = Box::new(Cursor::new(head).chain(bytes));
             if !format.is_compression() {
                 return Ok(Stream {
@@ -107,13 +111,11 @@ impl<'a> Stream<'a> {
         else {
             return Ok(last);
         };
-        if recognise_end(footer).format(&self.name, false)? == Format::Raw {
+        recognise_end(footer).format(&self.name, ImageOptions::default())?;
+        let Some(stated) = vhd_size(footer) else {
             return Ok(last);
-        }
-        let (stated, len) = (
-            BigEndian::read_u64(&footer[48..]),
-            offset + data.len() as u64,
-        );
+        };
+        let len = offset + data.len() as u64;
         if stated != len {
             let cause = format!("its VHD footer says {stated} bytes, and it has {len}");
             return Err(damaged(&self.name, cause).into());

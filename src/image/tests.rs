@@ -119,11 +119,14 @@ fn padding_or_a_signature_may_follow_gzip_but_no_lost_member() {
     for trailer in [&[0; 300_000][..], b"\0\0# signed"] {
         assert!(load(&[&gzip(&sample), trailer].concat()).unwrap().0 == sample);
     }
-    let headless = &gzip(&noise)[1..];
+    let (headless, mut flipped) = (&gzip(&noise)[1..], gzip(b"more"));
+    flipped[0] ^= 1;
     for trailer in [
         &b"\x1F"[..],
         &[&[0; 9][..], &gzip(b"more")].concat(),
         headless,
+        &flipped,
+        &zstd(b"more"),
     ] {
         assert!(refusal(&[&gzip(&sample), trailer].concat()).contains("damaged"));
     }
@@ -165,7 +168,7 @@ fn a_fixed_vhd_in_a_stream_loses_its_footer_wherever_the_pieces_end() {
 
 #[test]
 fn a_tar_gives_its_one_image_and_nothing_else() {
-    let (sample, sectors) = (sample(), [3; 64 << 10]);
+    let (sample, sectors) = (sample(), vec![3; 1 << 20]);
     let notes = ("BM notes.txt", &b"text"[..]);
     for (members, disk) in [
         (
@@ -178,7 +181,11 @@ fn a_tar_gives_its_one_image_and_nothing_else() {
             &sample[..],
         ),
         (
-            &[("a.raw.gz", &gzip(&sample)), ("changes.gz", &gzip(b"text"))],
+            &[
+                ("vars.fd", &sectors),
+                ("a.vmdk.gz", &gzip(&sample)),
+                ("changes.gz", &gzip(b"text")),
+            ],
             &sample,
         ),
         (&[("sda", &sectors), notes], &sectors),
@@ -190,6 +197,18 @@ fn a_tar_gives_its_one_image_and_nothing_else() {
     *wrong_sum.iter_mut().rev().nth(5).unwrap() ^= 1;
     for (file, cause) in [
         (tar(&[notes]), "no disk image"),
+        (
+            tar(&[notes, ("bios.bin", &sectors[..256 << 10])]),
+            "no disk image",
+        ),
+        (
+            tar(&[("kernel", &sectors), ("rootfs.zst", &zstd(&sample))]),
+            "either",
+        ),
+        (
+            tar(&[(&"a".repeat(17 << 20), &sample)]),
+            "header is too long",
+        ),
         (tar(&[notes; 30]), "many files"),
         (
             tar(&[("a.img", &sample), ("b.img", &sample)]),
@@ -216,6 +235,14 @@ fn what_is_no_image_is_refused_by_name_even_when_compressed() {
         (b"\x3A\xFF\x26\xED\x01\0", "Android sparse"),
         (b"LZIP\x01\x0C", "lzip"),
         (b"# Disk DescriptorFile\n", "--allow-backing"),
+        (
+            b"version=1\nCID=1\ncreateType=\"vmfs\"\n",
+            "--allow-backing",
+        ),
+        (&[b"KDMV", &[0; 600][..]].concat(), "--allow-backing"),
+        (b"QFI\xFB\0\0\0\x01", "version 1"),
+        (b"\x5D\0\0\x10\0\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF", "lzma"),
+        (b"404: Not Found", "web server"),
         (&differencing, "differencing"),
     ] {
         assert!(
@@ -262,7 +289,7 @@ fn a_name_says_what_save_writes() {
         };
         assert_eq!(Layers::of(Path::new(name), given), Ok(expected));
     }
-    for name in ["a.tar.gz", "a.ova", "a.zip"] {
+    for name in ["a.tar.gz", "a.ova", "a.zip", "a.gz.zst"] {
         assert!(Layers::of(Path::new(name), None).is_err());
     }
 }

@@ -64,7 +64,7 @@ test_what_qemu_img_writes_loads_from_a_file_a_pipe_and_an_archive() {
   local format words
   start_daemon
   make_image
-  for format in qcow2 'qcow2 -c' qcow vmdk 'vmdk -o subformat=streamOptimized' vhdx vdi qed \
+  for format in qcow2 'qcow2 -c' vmdk 'vmdk -o subformat=streamOptimized' vhdx vdi qed \
     'vpc -o force_size=on' 'vpc -o force_size=on,subformat=fixed'; do
     read -ra words <<<"$format"
     qemu-img convert -O "${words[@]}" padded converted
@@ -84,12 +84,17 @@ test_what_qemu_img_writes_loads_from_a_file_a_pipe_and_an_archive() {
   cp padded disk.raw
   tar --sparse -czf cloud.tar.gz disk.raw
   assert_loads padded --from cloud.tar.gz
+  tar --format=v7 -cf old.tar disk.raw
+  assert_loads padded --from old.tar
   tar --sparse --format=pax -cf pax.tar --hole-detection=raw disk.raw
   assert_refused 'tar -xOf' tcmu-mem create d --paths 0 --from pax.tar
 
   truncate -s %512 cloud.tar.gz
   assert_loads cloud.tar.gz --from cloud.tar.gz --format RAW
   assert_loads vm.ova --from - --format raw < <(cat vm.ova)
+
+  qemu-img convert -f raw -O vpc -o force_size=on,subformat=fixed vm.ova nested.vhd
+  assert_loads vm.ova --from nested.vhd
 
   # Neither qemu-img's writes nor its reads are the disk's own.
   tcmu-mem create d --paths 0 --from vm.ova --read-only --cache volatile --fault offline
@@ -154,6 +159,14 @@ test_an_image_reads_another_file_only_when_asked() {
   done
   assert_refused --allow-backing "${create[@]}" --from flat.vmdk --format vmdk
   assert_refused --allow-backing "${create[@]}" --from <(gzip <overlay.qcow2)
+  assert_refused 'give its path' "${create[@]}" --allow-backing --from <(gzip <overlay.qcow2)
+  mkfifo commands
+  qemu-io overlay.qcow2 <commands >answers &
+  exec 4>commands
+  wait_until 20 test -s answers
+  assert_refused 'open for writing' "${create[@]}" --allow-backing --from overlay.qcow2
+  exec 4>&-
+  wait $!
   assert_refused 'install qemu-utils' env PATH="$PWD/bin" "${create[@]}" --from overlay.qcow2
   assert_no_disk
 }

@@ -1,6 +1,6 @@
 //! Disks' bytes: pools of pages on tmpfs, with a copy-on-write tree for each disk and snapshot.
 //!
-//! Every change is ordered so that a kill at any instruction leaves a valid store. `docs/store.md`
+//! Every change is ordered so that a kill at any instruction leaves a valid store. `docs/architecture.md`
 //! describes the format.
 
 mod allocator;
