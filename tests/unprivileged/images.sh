@@ -197,6 +197,7 @@ test_a_damaged_or_interrupted_conversion_leaves_no_disk_and_no_file() {
 
   # This qemu-img does its work and then waits to be interrupted.
   mkdir slow out
+  # shellcheck disable=SC2016 # the script expands it
   printf '#!/bin/sh\n%s "$@" || exit\n[ $1 != convert ] || { : >converted; exec sleep 100; }\n' "$(type -P qemu-img)" >slow/qemu-img
   chmod +x slow/qemu-img
   PATH=$PWD/slow:$PATH "${create[@]}" --from whole &
