@@ -28,6 +28,8 @@ pub enum Frame<'a> {
     Step(LoadStep),
 }
 
+pub type FrameBytes<'a> = io::Take<&'a mut BufReader<UnixStream>>;
+
 pub struct Connection {
     stream: BufReader<UnixStream>,
     frame: Vec<u8>,
@@ -97,18 +99,36 @@ impl Connection {
     }
 
     pub fn receive_frame(&mut self) -> Result<Frame<'_>> {
-        let gone = |_| Error::disconnected();
-        let number = self.stream.read_u64::<NativeEndian>().map_err(gone)?;
-        match self.stream.read_u32::<NativeEndian>().map_err(gone)? {
-            END => Ok(Frame::End(number)),
-            STEP => parse(&self.receive_line(MAX_FRAME_BYTES.into())?).map(Frame::Step),
-            len if len > MAX_FRAME_BYTES => refuse!(Limit, "a frame of {len} bytes is too long"),
-            len => {
+        match self.receive_head()? {
+            (number, END) => Ok(Frame::End(number)),
+            (_, STEP) => parse(&self.receive_line(MAX_FRAME_BYTES.into())?).map(Frame::Step),
+            (number, len) => {
                 self.frame.resize(len as usize, 0);
-                self.stream.read_exact(&mut self.frame).map_err(gone)?;
+                (self.stream.read_exact(&mut self.frame)).map_err(|_| Error::disconnected())?;
                 Ok(Frame::Bytes(number, &self.frame))
             }
         }
+    }
+
+    /// Leaves the bytes of the next frame for the caller to read. None is the end.
+    pub fn begin_frame(&mut self) -> Result<Option<(u64, FrameBytes<'_>)>> {
+        match self.receive_head()? {
+            (_, END) => Ok(None),
+            (_, STEP) => refuse!(Protocol, "the daemon has sent what only a client sends"),
+            (number, len) => Ok(Some((number, self.stream.by_ref().take(len.into())))),
+        }
+    }
+
+    fn receive_head(&mut self) -> Result<(u64, u32)> {
+        let gone = |_| Error::disconnected();
+        let number = self.stream.read_u64::<NativeEndian>().map_err(gone)?;
+        let len = self.stream.read_u32::<NativeEndian>().map_err(gone)?;
+        require!(
+            len <= MAX_FRAME_BYTES || len >= STEP,
+            Limit,
+            "a frame of {len} bytes is too long"
+        );
+        Ok((number, len))
     }
 }
 

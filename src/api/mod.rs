@@ -29,7 +29,7 @@ mod values;
 
 pub use cfgstring::{CFGSTRING_HELP, SUBTYPE};
 pub use client::{CHAP_SECRET_VARIABLE, Client, ERROR_PREFIX, LAUNCH_ARGUMENT};
-pub use connection::{Connection, Frame};
+pub use connection::{Connection, Frame, FrameBytes};
 pub use disk::Disk;
 pub use error::{Error, ErrorKind, Result, error, refuse, require, usage_line};
 pub use format::{Format, ImageOptions};

@@ -101,7 +101,7 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
     let (mut buffer, from_file) = (vec![0; PIECE], can_send_from_file(connection.protocol()));
     let mut offset = 0;
     while offset < size {
-        let near = frozen.extent(offset, (size - offset).min(PIECE as u64));
+        let near = frozen.data_extent(offset, (size - offset).min(PIECE as u64));
         if near.mapped && from_file {
             let (pool, ranges) = frozen.locate(offset, near.len as usize);
             send_from_file(connection, offset, pool, &ranges)?;
@@ -110,11 +110,10 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
             frozen.read(offset, bytes);
             connection.send_frame(Frame::Bytes(offset, bytes))?;
         }
-        offset += if near.mapped {
-            near.len
-        } else {
-            frozen.extent(offset, size - offset).len
-        };
+        offset += near.len;
+        if !near.mapped && offset < size && !frozen.extent(offset, 1).mapped {
+            offset += frozen.extent(offset, size - offset).len;
+        }
     }
     if from_file {
         // The socket refers to the pages until the client has read them, which it says by closing its half.

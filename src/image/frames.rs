@@ -1,20 +1,21 @@
-//! Frames whose bytes the kernel hands from a file to the socket without a copy.
+//! Frames whose bytes the kernel hands between a file and the socket without a copy in the process.
 //!
 //! The socket then refers to the file's own pages, which must not change until the other end has read them.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufRead, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
 use nix::sys::sendfile::sendfile64;
 use nix::sys::socket::{setsockopt, sockopt};
 
 use super::runs::PIECE;
-use crate::api::{Connection, Error};
+use crate::api::{Connection, Error, FrameBytes};
 
-/// An earlier daemon would store an image's zeros, and an earlier client would not say when it has read all.
+/// An earlier daemon would store and send an image's zeros, and an earlier client would not say when it has read all.
 const FIRST_PROTOCOL_WITHOUT_COPIES: u32 = 3;
 
 pub fn can_send_from_file(protocol: u32) -> bool {
@@ -61,4 +62,48 @@ pub fn send_from_file(
         }
     }
     Ok(())
+}
+
+/// Linux splices a socket to a file only through a pipe.
+pub struct Pipe(PipeReader, PipeWriter);
+
+impl Pipe {
+    pub fn new() -> io::Result<Pipe> {
+        let (reader, writer) = io::pipe()?;
+        let _ = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(PIECE as i32));
+        Ok(Pipe(reader, writer))
+    }
+
+    /// A failure of the socket is an `api::Error`, and one of the file an `io::Error`.
+    pub fn receive_into_file(
+        &self,
+        bytes: FrameBytes,
+        mut file: &File,
+        offset: u64,
+    ) -> anyhow::Result<()> {
+        let (mut left, stream) = (bytes.limit() as usize, bytes.into_inner());
+        let buffered = stream.buffer().len().min(left);
+        file.seek(SeekFrom::Start(offset))?;
+        file.write_all(&stream.buffer()[..buffered])?;
+        stream.consume(buffered);
+        left -= buffered;
+        while left > 0 {
+            match splice(
+                stream.get_ref(),
+                None,
+                &self.1,
+                None,
+                left,
+                SpliceFFlags::empty(),
+            ) {
+                Ok(moved @ 1..) => {
+                    io::copy(&mut (&self.0).take(moved as u64), &mut file)?;
+                    left -= moved;
+                }
+                Err(Errno::EINTR) => {}
+                _ => return Err(Error::disconnected().into()),
+            }
+        }
+        Ok(())
+    }
 }

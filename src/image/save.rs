@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
@@ -12,10 +12,11 @@ use indicatif::ProgressBar;
 
 use super::draft::Draft;
 use super::encode::Encoder;
+use super::frames::{Pipe, can_send_from_file};
 use super::qemu_img::{Location, QemuImg, driver, unless_gone};
 use crate::api::{
-    self, Connection, DiskOrSnapshot, Format, Frame, Request, SaveHeader, error, parse_choice,
-    refuse, require,
+    self, Connection, DiskOrSnapshot, Format, FrameBytes, Request, SaveHeader, error, parse_choice,
+    require,
 };
 
 /// Extensions that promise a format which we do not write.
@@ -168,7 +169,10 @@ impl Output {
                 .and_then(|()| encoder.write_all(bytes))
                 .with_context(|| self.failure())
         };
-        receive(&mut daemon, &header, &mut write)?;
+        let mut buffer = Vec::new();
+        receive(&mut daemon, &header, |offset, bytes| {
+            write(offset, read(bytes, &mut buffer)?)
+        })?;
         write(header.size, &[])?;
         encoder.finish().with_context(|| self.failure())
     }
@@ -230,27 +234,37 @@ fn write_sparse(
     let header: SaveHeader = daemon.ask(&Request::Save(what))?;
     draft.set_len(header.size)?;
     progress.set_length(header.used);
+    let (pipe, has_no_zeros) = (Pipe::new()?, can_send_from_file(daemon.protocol()));
     receive(&mut daemon, &header, |offset, bytes| {
-        progress.inc(bytes.len() as u64);
-        draft.write(offset, bytes)
+        progress.inc(bytes.limit());
+        if has_no_zeros {
+            pipe.receive_into_file(bytes, &draft.file, offset)
+                .with_context(|| draft.failure())
+        } else {
+            draft.write(offset, read(bytes, &mut Vec::new())?)
+        }
     })
 }
 
-/// Calls `write` with each piece that is not a hole, in order.
+fn read<'a>(mut bytes: FrameBytes, buffer: &'a mut Vec<u8>) -> api::Result<&'a [u8]> {
+    buffer.resize(bytes.limit() as usize, 0);
+    (bytes.read_exact(buffer)).map_err(|_| api::Error::disconnected())?;
+    Ok(buffer)
+}
+
+/// Calls `write` with each piece that is not a hole, in order. It must read all of the piece.
 fn receive(
     daemon: &mut Connection,
     header: &SaveHeader,
-    mut write: impl FnMut(u64, &[u8]) -> Result<()>,
+    mut write: impl FnMut(u64, FrameBytes) -> Result<()>,
 ) -> Result<()> {
-    loop {
-        match daemon.receive_frame()? {
-            // The daemon keeps the instant until it hears that all of it has been read.
-            Frame::Bytes(offset, _) if offset == header.size => {
-                daemon.socket().shutdown(Shutdown::Write)?
-            }
-            Frame::Bytes(offset, bytes) => write(offset, bytes)?,
-            Frame::End(_) => return Ok(()),
-            Frame::Step(_) => refuse!(Protocol, "the daemon has sent what only a client sends"),
+    while let Some((offset, bytes)) = daemon.begin_frame()? {
+        // The daemon keeps the instant until it hears that all of it has been read.
+        if offset == header.size {
+            daemon.socket().shutdown(Shutdown::Write)?
+        } else {
+            write(offset, bytes)?
         }
     }
+    Ok(())
 }

@@ -146,6 +146,22 @@ test_save_writes_what_the_name_says_and_that_loads() {
   assert_no_disk
 }
 
+test_save_leaves_written_zeros_as_holes() {
+  local url size=$((16 * 1024 * 1024 + 512)) target
+  start_daemon
+  url=$(tcmu-mem create d --size "$size" --via nbd --listen d.sock)
+  truncate --size "$size" expected
+  # One page begins with zeros and ends with data, and the last is partial.
+  for target in "$url" expected; do
+    qemu-io -f raw -c 'write -q -P 0 0 8M' -c 'write -q -P 7 7680 512' -c 'write -q -P 8 1M 600k' \
+      -c 'write -q -P 9 16M 512' "$target"
+  done
+  tcmu-mem save d out.raw
+  cmp out.raw expected
+  assert_eq "$(qemu-img map -f raw --output=json out.raw | jq '[.[] | select(.data).length] | add')" $((604 * 1024 + 512))
+  tcmu-mem save d - | cmp - expected
+}
+
 test_an_image_reads_another_file_only_when_asked() {
   local file create=(tcmu-mem create d --paths 0)
   start_daemon

@@ -42,6 +42,7 @@ scripts!(images:
     what_qemu_img_writes_loads_from_a_file_a_pipe_and_an_archive,
     xz_loads_from_a_slow_pipe,
     save_writes_what_the_name_says_and_that_loads,
+    save_leaves_written_zeros_as_holes,
     an_image_reads_another_file_only_when_asked,
     a_damaged_or_interrupted_conversion_leaves_no_disk_and_no_file,
     a_large_sparse_qcow2_takes_the_memory_of_its_data,

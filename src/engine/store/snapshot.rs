@@ -76,6 +76,30 @@ impl Frozen {
         self.tree().extent(offset, max_len)
     }
 
+    /// As `extent`, but a page of zeros counts as a hole too. `offset` is on a page boundary.
+    pub fn data_extent(&self, offset: u64, max_len: u64) -> Extent {
+        const PAGE: usize = PAGE_SIZE as usize;
+        let whole = self.extent(offset, max_len);
+        let mut page = [0; PAGE];
+        // The first bytes nearly always tell, and the rest of the page then stays out of the caches.
+        let mut has_data = |at| {
+            [64, PAGE].into_iter().any(|len| {
+                self.read(at, &mut page[..len]);
+                page[..len] != [0; PAGE][..len]
+            })
+        };
+        if !whole.mapped {
+            return whole;
+        }
+        let mapped = has_data(offset);
+        let mut starts = (PAGE_SIZE..whole.len).step_by(PAGE);
+        let len = starts.find(|start| has_data(offset + start) != mapped);
+        Extent {
+            mapped,
+            len: len.unwrap_or(whole.len),
+        }
+    }
+
     pub fn used_bytes(&self) -> u64 {
         self.pages * PAGE_SIZE
     }
