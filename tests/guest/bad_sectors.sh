@@ -29,7 +29,7 @@ test_the_blocks_before_a_bad_sector_are_read_and_written() {
   check_blocks_before_the_bad_one "$(tcmu-mem create d --from old)"
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_the_blocks_before_a_bad_sector_cross_iscsi() {
   make_old_and_new 1M
   check_blocks_before_the_bad_one "$(iscsi_login "$(tcmu-mem create d --from old --via iscsi)")"
@@ -66,7 +66,7 @@ check_array() { # FIRST-DEVICE
   cmp -n 128K "$array" new
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_raid_1_returns_the_right_bytes() {
   local one two
   one=$(tcmu-mem create one --size 8M) two=$(tcmu-mem create two --size 8M)
@@ -74,7 +74,7 @@ test_raid_1_returns_the_right_bytes() {
   check_array "$one"
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_raid_5_returns_the_right_bytes() {
   local one two three
   one=$(tcmu-mem create one --size 8M) two=$(tcmu-mem create two --size 8M) three=$(tcmu-mem create three --size 8M)

@@ -112,6 +112,7 @@ churn() {
   done
 }
 
+# marks: long
 test_kills_during_snapshot_clone_rollback_and_delete_harm_nothing() {
   local disk round name before churner
   start_daemon
@@ -163,6 +164,7 @@ send_in_turns() { # DEVICE CDB FILE FILE
 }
 
 # Each command turns all of its blocks from one letter into the other, so a torn one leaves a mixture.
+# marks: long
 test_a_kill_never_tears_an_atomic_command() {
   local disk round senders sender
   start_daemon
@@ -190,7 +192,7 @@ test_a_kill_never_tears_an_atomic_command() {
 
 fail_commands_of() { echo 2 >"$(backstore_path d)/action/reset_ring" && process_is_gone "$1"; } # PID
 
-# marks: one-cpu
+# marks: long one-cpu
 test_rollback_is_refused_under_an_active_logical_volume() {
   local disk
   disk=$(tcmu-mem create d --size 16M)

@@ -59,7 +59,7 @@ test_tcmu_runner_first_and_either_restarts() {
   serves "$(tcmu-mem create own --size 8M)"
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_an_activatable_tcmu_runner_keeps_its_handlers() {
   make_runner_activatable
   start_daemon
@@ -67,7 +67,7 @@ test_an_activatable_tcmu_runner_keeps_its_handlers() {
   assert_matches "$(targetcli /backstores ls)" 'user:mem.*user:qcow'
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_dead_tcmu_runner_hangs_no_delete() {
   start_daemon
   make_backstore older $((8 << 20))

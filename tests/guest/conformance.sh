@@ -8,21 +8,28 @@ run_pass() { # EXCEPTIONS RUN-SUITES-ARGUMENT...
   "$CONFORMANCE/score" --exceptions "$CONFORMANCE/$1.exceptions" <"$1.log"
 }
 
-# marks: one-cpu timeout=900
+# marks: one-cpu timeout=300
+test_the_common_commands() {
+  local url suites='SCSI.(Inquiry|ModeSense6|ReadCapacity1[06]|ReportSupportedOpcodes|Unmap|Read10|Write16)'
+  url=$(tcmu-mem create d --size 16M --physical 4096 --via iscsi)
+  "$CONFORMANCE/run-suites" "$suites" "$url" | "$CONFORMANCE/score" --exceptions /dev/null
+}
+
+# marks: long one-cpu timeout=900
 test_every_suite() {
   local url
   url=$(tcmu-mem create d --size 256M --physical 4096 --via iscsi)
   run_pass default all "$url"
 }
 
-# marks: one-cpu timeout=300
+# marks: long one-cpu timeout=300
 test_allow_erase() {
   local url
   url=$(tcmu-mem create d --size 64M --physical 4096 --allow-erase --via iscsi)
   run_pass allow-erase 'SCSI.(Sanitize|WriteSame16)' --allow-sanitize "$url"
 }
 
-# marks: timeout=300
+# marks: long timeout=300
 test_two_paths() {
   local first second
   first=$(tcmu-mem create d --size 16M --via iscsi)

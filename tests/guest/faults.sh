@@ -106,7 +106,7 @@ symptoms() { # DEVICE FIRST-LBA BLOCKS
   cksum reply
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_seed_repeats_its_faults_and_a_kill_loses_no_rule() {
   local disk first rules
   start_daemon
@@ -206,6 +206,7 @@ test_a_held_command_holds_no_other_and_never_lands_after_failing() {
   cmp -n 512 -i $((7 * 512)):0 image zeros
 }
 
+# marks: long
 test_a_held_write_is_dropped_at_the_timeout_and_at_delete() {
   local disk id
   start_daemon
@@ -235,7 +236,7 @@ test_a_held_write_is_dropped_at_the_timeout_and_at_delete() {
   assert_fails backstore_path held
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_raid_1_repairs_a_bad_sector() {
   local one two offset
   one=$(tcmu-mem create one --size 8M)

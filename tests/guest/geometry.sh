@@ -42,7 +42,7 @@ test_scsi_states_and_enforces_its_limits() {
   assert_matches "$(echo , | sfdisk --no-act "$disk")" "${disk}1 +7 "
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_each_way_to_discard_frees_memory() {
   local disk way mode
   for way in unmap:unmap write-same-16,write-same-10:writesame_16 write-same-10:writesame_10 none:full; do
@@ -82,7 +82,7 @@ test_nbd_shows_the_same_or_refuses() {
   assert_refused 'cannot show io-opt' tcmu-mem create e --size 1M --io-opt 64K --via nbd
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_names_may_be_blank_or_padded() {
   local disk
   disk=$(tcmu-mem create d --size 1M --vendor '' --product ' two  words ' --revision 0191 --serial '  ')

@@ -16,7 +16,7 @@ assert_it_never_lands() { # DEVICE
   assert_block "$1" 0 zeros
 }
 
-# marks: main one-cpu
+# marks: one-cpu
 test_a_write_held_at_a_rollback_or_a_power_cut_never_lands() {
   local via vias=(loop nbd) disk writer
   [[ $KERNEL == 6.1 ]] || vias+=(ublk)
@@ -49,7 +49,7 @@ assert_a_delayed_read_outlasts_the_detach_of() { # DEVICE READ-COMMAND...
 }
 
 # sg_raw does not send a failed command again, as the block layer might.
-# marks: one-cpu new
+# marks: long one-cpu new
 test_detaching_one_path_fails_nothing_on_another() {
   local scsi ublk
   head -c 1M /dev/urandom >old

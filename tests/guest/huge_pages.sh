@@ -96,6 +96,7 @@ test_a_kernel_without_huge_pages_serves_small_ones() {
 }
 
 # A split takes a huge page out of the daemon's page tables, while other requests are using the rest of it.
+# marks: long
 test_io_goes_on_while_discards_split_its_huge_pages() {
   local disk before
   disk=$(tcmu-mem create d --size 32M) before=$(shmem_kib)

@@ -97,7 +97,7 @@ test_save_takes_one_instant_and_spares_the_earlier_file() {
 
 is_ready() { [[ $(disk_field "$1" state) == ready ]]; } # NAME
 
-# marks: one-cpu
+# marks: long one-cpu
 test_an_image_on_one_of_our_disks_is_read_once_and_holds_up_no_successor() {
   local source sum
   start_daemon

@@ -65,6 +65,7 @@ test_only_a_dead_instances_run_is_reclaimed_unasked() {
   compgen -G "$LIO/core/user_*/kept.*"
 }
 
+# marks: long
 test_a_persistent_disk_outlives_its_backstore() {
   local disk sum
   start_daemon
@@ -88,6 +89,7 @@ test_a_persistent_disk_outlives_its_backstore() {
 
 link_leads_to() { [[ $(blockdev --getsize64 "/dev/disk/by-id/tcmu-mem-$1") == "$2" ]]; } # NAME BYTES
 
+# marks: long
 test_links_and_list_follow_devices_that_change_behind_our_back() {
   local nbd scsi host
   nbd=$(tcmu-mem create a --size 1M --via nbd)

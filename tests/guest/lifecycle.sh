@@ -3,7 +3,7 @@
 
 takes() { echo "$2" >"$1"; } # ATTRIBUTE VALUE
 
-# marks: one-cpu
+# marks: long one-cpu
 test_dev_size_grows_a_disk_and_never_shrinks_it() {
   local disk sum size
   start_daemon
@@ -38,7 +38,7 @@ looks() { # NAME
   disk_field "$1" limit
 }
 
-# marks: one-cpu timeout=240
+# marks: long one-cpu timeout=240
 test_a_saved_configuration_brings_disks_back_empty() {
   local before name
   start_daemon
@@ -57,7 +57,7 @@ test_a_saved_configuration_brings_disks_back_empty() {
   assert_contains "$(</tmp/daemon.log)" 'restored brings no data'
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_targetcli_refuses_a_bad_cfgstring_by_key() {
   start_daemon
   assert_fails targetcli_do '/backstores/user:mem create name=a size=8M cfgstring=colour=red' \
@@ -97,6 +97,7 @@ test_deleting_never_hangs_and_frees_memory() {
   assert_le "$(shmem_kib)" $((before + 1024)) 'KiB of shared memory'
 }
 
+# marks: long
 test_resets_and_aborts_lose_nothing() {
   local disk
   start_daemon
@@ -117,7 +118,7 @@ test_resets_and_aborts_lose_nothing() {
 
 as_nobody() { setpriv --reuid=65534 --regid=65534 --clear-groups "$@"; }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_the_daemon_is_one_and_for_root_alone() {
   local disk sum pid
   assert_refused 'no daemon' tcmu-mem list

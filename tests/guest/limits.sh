@@ -39,7 +39,7 @@ test_a_thin_disk_stops_at_its_limit() {
   dd if=data of="$disk" bs=1M seek=9 count=8 oflag=direct status=none
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_disks_share_the_daemons_limit() {
   local one two sum
   head -c 12M /dev/urandom >data
@@ -69,7 +69,7 @@ test_a_full_tmpfs_is_enospc_and_no_sigbus() {
   assert_eq "$(daemon_pid)" "$pid"
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_mkfs_and_fstrim_give_memory_back() {
   local disk formatted
   disk=$(tcmu-mem create d --size 64M)
@@ -170,7 +170,7 @@ cycle() { # PATHS
   tcmu-mem delete d
 }
 
-# marks: timeout=240
+# marks: long timeout=240
 test_create_and_delete_cycles_leave_nothing() {
   local round held heap shared
   start_daemon
@@ -199,6 +199,7 @@ sleeps_through() { # SECONDS
   [[ $(wake_ups) == "$before" ]]
 }
 
+# marks: long
 test_an_idle_daemon_never_wakes() {
   local number
   start_daemon

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # A disk made with stock targetcli, under a filesystem and behind iSCSI.
 
-# marks: main timeout=240
+# marks: timeout=240
 test_targetcli_disk_holds_xfs_and_reads_back_over_iscsi() {
   local wwn=naa.5001405000000001 iqn=iqn.2000-01.org.example:d disk remote
   remove_runner_policy

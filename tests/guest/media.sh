@@ -12,7 +12,7 @@ make_iso() { # LABEL MEBIBYTES
   genisoimage -quiet -R -V "$1" -o "$1.iso" "$1"
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_removable_disk_is_locked_ejected_and_changed() {
   local disk sg used
   start_daemon

@@ -26,7 +26,7 @@ test_a_mounted_disk_grows_and_cannot_be_deleted() {
   assert_eq "$(disk_names)" two
 }
 
-# marks: timeout=240
+# marks: long timeout=240
 test_multipath_rides_out_a_pulled_path() {
   local paths map sum
   modprobe -a dm-multipath dm-service-time

@@ -26,7 +26,7 @@ test_the_native_benchmark_compares_with_its_peers_and_leaves_nothing() {
   assert_fails pidof tcmu-mem nbdkit qemu-nbd
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_benchmark_leaves_a_running_daemon_alone() {
   local disk
   disk=$(tcmu-mem create mine --size 8M)

@@ -40,7 +40,7 @@ test_a_cut_keeps_what_was_flushed_and_nothing_else() {
   assert_block "$disk" 400 zeros
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_an_armed_cut_comes_at_its_command() {
   local disk
   start_daemon
@@ -78,7 +78,7 @@ test_an_armed_cut_comes_at_its_command() {
   cmp -n 1536 image <(cat zeros data data)
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_seed_decides_which_blocks_a_cut_keeps() {
   local disk seed sums=()
   disk=$(unwatched "$(tcmu-mem create d --size 1M --cache volatile)")

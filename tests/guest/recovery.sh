@@ -43,6 +43,7 @@ test_ext4_over_iscsi_survives_sigkills() {
   ext4_survives_kills "$(iscsi_login "$(tcmu-mem create d --size 64M --via iscsi)")" "$(rounds 2 8)"
 }
 
+# marks: long
 test_sigterm_and_a_new_binary_are_a_pause() {
   local disk
   start_daemon
@@ -57,7 +58,7 @@ test_sigterm_and_a_new_binary_are_a_pause() {
   assert_quiet_kernel
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_long_outage_gives_errors_and_no_late_write() {
   local disk sum
   start_daemon
@@ -121,7 +122,7 @@ test_a_missing_or_newer_store_is_not_ready() {
   assert_eq "$(disk_names)" 'newer whole'
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_new_disk_of_an_old_name_starts_empty() {
   local before name
   start_daemon
@@ -140,7 +141,7 @@ test_a_new_disk_of_an_old_name_starts_empty() {
   assert_le "$(shmem_kib)" $((before + 1024)) 'KiB of shared memory'
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_backstore_that_could_not_be_served_is_ready_after_a_restart() {
   local disk sum ring
   start_daemon

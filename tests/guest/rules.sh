@@ -56,7 +56,7 @@ assert_outcome() { # OUTCOME COMMAND...
   assert_eq "$(<seen)" "$1 $1 $1" "'${*:2}' on loop, ublk and nbd"
 }
 
-# marks: one-cpu new
+# marks: long one-cpu new
 test_zeroing_and_discards_meet_rules_alike_on_every_transport() {
   local offset=0 first
   create_on_every_transport

@@ -25,6 +25,7 @@ start_job() {
   wait_until 60 test -e mounted
 }
 
+# marks: long
 test_run_cleans_up_after_signals() {
   local signal
   for signal in TERM KILL; do

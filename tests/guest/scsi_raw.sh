@@ -98,6 +98,7 @@ test_a_disk_of_4096_byte_blocks_works() {
 }
 
 # The copy moves 4 MiB down by a page. A copy cut in half and then sent again would move one part twice.
+# marks: long
 test_a_kill_never_tears_an_overlapping_copy() {
   local disk copier round
   start_daemon

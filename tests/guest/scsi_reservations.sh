@@ -42,7 +42,7 @@ test_two_initiators_fence_each_other() {
   assert_sense 'Reservation Conflict' write_first_block "$first"
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_no_command_from_a_fenced_initiator_changes_the_disk() {
   local first second before cdb
   first=$(tcmu-mem create d --size 1M)
@@ -65,7 +65,7 @@ test_no_command_from_a_fenced_initiator_changes_the_disk() {
   assert_eq "$(disk_sum "$first" && sg_modes -a "$first")" "$before"
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_reservations_work_on_a_disk_made_with_targetcli() {
   local disk
   start_daemon

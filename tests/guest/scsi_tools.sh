@@ -45,7 +45,7 @@ test_rotational_and_read_only_reach_the_kernel() {
   assert_sense 'Write protected' raw_send "$disk" '2a 00 00000000 00 0001 00' block
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_mode_settings_survive_a_kill_and_end_at_a_reset() {
   local disk
   start_daemon

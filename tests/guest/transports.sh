@@ -156,6 +156,7 @@ test_faults_and_power_cuts_reach_every_transport() {
   assert_contains "$output" 'No space left'
 }
 
+# marks: long
 test_a_hang_can_be_added_to_a_busy_nbd_device_and_cleared() {
   local nbd load
   nbd=$(tcmu-mem create d --size 16M --via nbd)
@@ -171,7 +172,7 @@ test_a_hang_can_be_added_to_a_busy_nbd_device_and_cleared() {
 
 last_rule_has_hit() { tcmu-mem fault list d --json | jq -e '.[-1].hits > 0' >/dev/null; }
 
-# marks: one-cpu new
+# marks: long one-cpu new
 test_a_disk_outlives_its_backstore_while_another_path_holds_it() {
   local ublk
   head -c 4096 /dev/urandom >block

@@ -65,7 +65,7 @@ check_zones() { # TRANSPORT
 # marks: one-cpu
 test_zones_through_scsi() { check_zones loop; }
 
-# marks: new one-cpu
+# marks: long new one-cpu
 test_zones_through_ublk() { check_zones ublk; }
 
 # marks: one-cpu
@@ -106,6 +106,7 @@ check_fio_across_kills() { # TRANSPORT
 }
 has_written() { (($(tcmu-mem stats "$1" --json | jq '.[0].writes') > 0)) || ! kill -0 "$load" 2>/dev/null; } # NAME
 
+# marks: long
 test_fio_verifies_through_scsi_across_kills() { check_fio_across_kills loop; }
 
 # marks: new long
