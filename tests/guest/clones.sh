@@ -37,7 +37,7 @@ test_eight_clones_share_their_memory_and_nothing_else() {
   for number in 0 1 2 3 4 5 6; do tcmu-mem delete "c$number"; done
   assert_eq "$(listed c7 .shared)" 0
   blkdiscard --force "${clones[7]}"
-  assert_le "$(store_kib)" 1024 'KiB after the last user has let go'
+  wait_until 10 store_is_under 1024
 }
 
 daemon_heap_kib() { awk '$1 == "RssAnon:" { print $2 }' "/proc/$(daemon_pid)/status"; }

@@ -12,7 +12,6 @@ set_thp() { # FILE VALUE
 }
 
 store_kib() { du -sk --exclude=control "$store/" | cut -f1; }
-store_is_under() { (($(store_kib) <= $1)); } # KIB
 io() { qemu-io -f raw -c "$1" "$url"; }      # COMMAND
 
 # Returns when khugepaged has been through every process, and has filled the holes of a file that lets it.

@@ -4,8 +4,6 @@
 # Prints the device's SCSI generic node, which does not lock the medium when it is opened.
 generic() { echo "/dev/$(ls "/sys/block/${1#/dev/}/device/scsi_generic")"; } # DEVICE
 
-store_is_within() { (($(store_kib) <= $1 + 2048)); } # KIBIBYTES
-
 make_iso() { # LABEL MEBIBYTES
   mkdir "$1"
   head -c "$2M" /dev/urandom >"$1/file"
@@ -73,7 +71,7 @@ test_a_removable_disk_is_locked_ejected_and_changed() {
   start_daemon
   tcmu-mem insert d
   cmp second "$disk"
-  wait_until 10 store_is_within "$used"
+  wait_until 10 store_is_under $((used + 2048))
   assert_eq "$(tcmu-mem list --json | jq -c 'map([.name, .size])')" '[["d",4194304]]'
 }
 

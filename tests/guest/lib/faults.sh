@@ -36,5 +36,6 @@ is_in_state() { [[ $(listed "$1" .state) == "$2" ]]; }                          
 
 # What the kernel says that all disks take.
 store_kib() { df --output=used -k /run/tcmu-mem/store | awk 'NR == 2 { print $1 }'; }
+store_is_under() { (($(store_kib) <= $1)); } # KIB
 
 assert_fails_in_background() { if wait "$1"; then fail "the command succeeded"; fi; } # PID
