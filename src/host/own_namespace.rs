@@ -21,9 +21,10 @@ thread_local! {
     static HAS_ENTERED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// What the thread mounts from now on shows nowhere else.
+/// What the thread mounts or opens from now on shows nowhere else, so it must hand no open file to another thread.
 pub fn enter() -> Result<()> {
-    unshare(CloneFlags::CLONE_NEWNS)?;
+    // With shared descriptors, another thread's child would keep our claim on a device until it had run exec.
+    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FILES)?;
     HAS_ENTERED.set(true);
     Ok(mount(
         None::<&str>,

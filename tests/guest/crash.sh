@@ -51,6 +51,18 @@ test_a_lost_write_is_named_by_its_file() {
   done
 }
 
+# Until its exec, a child has all of its parent's open files. strace makes one job fork while the other loads a
+# state, and writes of the same bytes make duplicates, after which a job opens its disk again at once.
+# marks: long one-cpu
+test_a_child_of_one_job_does_not_hold_the_disk_of_another() {
+  start_daemon
+  output=$(strace --follow-forks --seccomp-bpf --output=/dev/null --trace=execve,flock,clone,clone3 \
+    --inject=clone,clone3:delay_enter=100ms --inject=flock:delay_exit=200ms --inject=execve:delay_enter=500ms \
+    tcmu-mem crash --json --jobs 2 --states 6 --setup 'printf %4096s >$MNT/file' --check true \
+    --run 'printf %4096s a a a a b b b b c c c c d d d d | split -b 4k --filter="exec dd of=$MNT/file bs=4k oflag=direct,dsync conv=notrunc"')
+  assert_eq "$(reported '[.duplicates > 0, .failures]')" '[true,[]]'
+}
+
 # Each round's files must be whole, and at least as new as the marks say.
 no_false_alarm() { # FILESYSTEM
   local states=300
