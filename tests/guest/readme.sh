@@ -5,7 +5,7 @@
 test_the_first_screen() {
   local shown
   shown=$(run_doc_block README.md tcmu-mem 2>&1) || fail "$shown"
-  assert_matches "$shown" 'Input/output error.*FAILED: the check exited with 1'
+  assert_matches "$shown" 'No data available.*FAILED: the check exited with 1'
   assert_nothing_left
 }
 

@@ -73,7 +73,7 @@ test_hosts_targets_and_luns_share_a_store_and_outlive_a_kill() {
   local disks disk sum
   start_daemon
   mapfile -t disks < <(tcmu-mem create d --scsi-debug 'add_host=2 num_tgts=2 max_luns=2')
-  assert_eq "$(addresses)" '0:0:0 0:0:1 0:1:0 0:1:1 0:0:0 0:0:1 0:1:0 0:1:1'
+  assert_eq "$(addresses)" '0:1:0 0:1:1 0:2:0 0:2:1 0:1:0 0:1:1 0:2:0 0:2:1'
   assert_eq "$(lsscsi --hosts | wc -l) $(wwids | count_distinct) ${#disks[@]}" '2 8 8'
   sum=$(scribble "${disks[5]}" 1)
   kill_daemon
@@ -90,6 +90,26 @@ test_hosts_targets_and_luns_share_a_store_and_outlive_a_kill() {
   assert_eq "$(disk_sum "${disks[1]}1" 1)" "$(zeros_sum 1)"
   assert_sense 'Medium Error' raw_read "${disks[1]}" $((0x1234 + 9))
   raw_read "${disks[1]}" $((0x1234 + 10))
+}
+
+# marks: long one-cpu
+test_targetcli_works_beside_such_a_disk_and_restores_it() {
+  local targets
+  start_daemon
+  for targets in 1 2; do
+    tcmu-mem create d --scsi-debug "num_tgts=$targets"
+    targetcli saveconfig "$PWD/saved.json"
+    tcmu-mem delete d
+    if ((targets == 1)); then
+      targetcli restoreconfig "$PWD/saved.json"
+      assert_contains "$(targetcli ls /loopback)" user/d
+    else
+      assert_refused 'multiple TPGs' targetcli restoreconfig "$PWD/saved.json"
+    fi
+    tcmu-mem list
+    for name in $(disk_names); do tcmu-mem delete "$name"; done
+    assert_contains "$(targetcli ls /loopback)" 'Targets: 0'
+  done
 }
 
 # marks: one-cpu

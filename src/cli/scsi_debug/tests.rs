@@ -97,10 +97,10 @@ fn hosts_targets_and_luns_multiply() {
     assert_eq!(
         listed[..4],
         [
-            (true, 0, 1, 1),
-            (false, 0, 2, 2),
-            (false, 1, 1, 3),
-            (false, 1, 2, 4)
+            (true, 1, 1, 1),
+            (false, 1, 2, 2),
+            (false, 2, 1, 3),
+            (false, 2, 2, 4)
         ]
     );
     assert_eq!(listed[..4], listed[4..]);
