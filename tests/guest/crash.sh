@@ -53,14 +53,21 @@ test_a_lost_write_is_named_by_its_file() {
 
 # Until its exec, a child has all of its parent's open files. strace makes one job fork while the other loads a
 # state, and writes of the same bytes make duplicates, after which a job opens its disk again at once.
+crash_with_slow_children() { # [STRACE-OPTION]
+  strace --follow-forks --seccomp-bpf --output=/dev/null --trace=execve,flock,clone,clone3,unshare "$@" \
+    --inject=clone,clone3:delay_enter=100ms --inject=flock:delay_exit=200ms --inject=execve:delay_enter=500ms \
+    tcmu-mem crash --json --fs none --jobs 3 --check true \
+    --run 'exec perl -MFcntl -e "sysopen D, q($DISK), O_WRONLY | O_DSYNC; sysseek(D, 0, 0), syswrite D, 1 x 4096 for 1 .. 4"'
+}
+
 # marks: long one-cpu
 test_a_child_of_one_job_does_not_hold_the_disk_of_another() {
   start_daemon
-  output=$(strace --follow-forks --seccomp-bpf --output=/dev/null --trace=execve,flock,clone,clone3 \
-    --inject=clone,clone3:delay_enter=100ms --inject=flock:delay_exit=200ms --inject=execve:delay_enter=500ms \
-    tcmu-mem crash --json --jobs 2 --states 6 --setup 'printf %4096s >$MNT/file' --check true \
-    --run 'printf %4096s a a a a b b b b c c c c d d d d | split -b 4k --filter="exec dd of=$MNT/file bs=4k oflag=direct,dsync conv=notrunc"')
+  output=$(crash_with_slow_children)
   assert_eq "$(reported '[.duplicates > 0, .failures]')" '[true,[]]'
+  # Jobs that share their descriptors do meet the race.
+  capture crash_with_slow_children --inject=unshare:error=EPERM
+  assert_contains "$output" 'something still uses it'
 }
 
 # Each round's files must be whole, and at least as new as the marks say.

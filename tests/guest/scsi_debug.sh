@@ -94,7 +94,7 @@ test_hosts_targets_and_luns_share_a_store_and_outlive_a_kill() {
 
 # marks: long one-cpu
 test_targetcli_works_beside_such_a_disk_and_restores_it() {
-  local targets
+  local targets name
   start_daemon
   for targets in 1 2; do
     tcmu-mem create d --scsi-debug "num_tgts=$targets"
