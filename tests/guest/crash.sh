@@ -53,6 +53,7 @@ test_a_lost_write_is_named_by_its_file() {
 
 # Until its exec, a child has all of its parent's open files. strace makes one job fork while the other loads a
 # state, and writes of the same bytes make duplicates, after which a job opens its disk again at once.
+# shellcheck disable=SC2120 # capture passes the option
 crash_with_slow_children() { # [STRACE-OPTION]
   strace --follow-forks --seccomp-bpf --output=/dev/null --trace=execve,flock,clone,clone3,unshare "$@" \
     --inject=clone,clone3:delay_enter=100ms --inject=flock:delay_exit=200ms --inject=execve:delay_enter=500ms \
