@@ -96,8 +96,8 @@ impl Layout {
         let each = self.targets * self.luns;
         let place = |index: u16| Place {
             on_new_host: index.is_multiple_of(each),
-            // targetcli refuses to start while any tcm_loop host lacks target 1.
-            target: 1 + index % each / self.luns,
+            // targetcli refuses to start while any tcm_loop host lacks target 1, so 0 comes last.
+            target: (1 + index % each / self.luns) % MOST_TARGETS,
             lun: self.first_lun + index % self.luns,
             unit: Some(
                 1 + if self.same_serials {

@@ -93,6 +93,21 @@ test_hosts_targets_and_luns_share_a_store_and_outlive_a_kill() {
 }
 
 # marks: long one-cpu
+test_a_host_takes_as_many_targets_as_the_limit_says() {
+  local disks sum
+  start_daemon
+  assert_refused 'at most 32 targets' tcmu-mem create d --scsi-debug num_tgts=33
+  tcmu-mem create d --scsi-debug num_tgts=32 >devices
+  mapfile -t disks <devices
+  assert_eq "$(lsscsi --hosts | wc -l) $(wwids | count_distinct) ${#disks[@]}" '1 32 32'
+  sum=$(scribble "${disks[31]}" 1)
+  assert_eq "$(disk_sum "${disks[0]}" 1)" "$sum"
+  assert_contains "$(targetcli ls /loopback)" user/d
+  tcmu-mem delete d
+  assert_eq "$(lsscsi --hosts)" ''
+}
+
+# marks: long one-cpu
 test_targetcli_works_beside_such_a_disk_and_restores_it() {
   local targets name
   start_daemon
