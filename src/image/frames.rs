@@ -97,7 +97,10 @@ impl Pipe {
                 SpliceFFlags::empty(),
             ) {
                 Ok(moved @ 1..) => {
-                    io::copy(&mut (&self.0).take(moved as u64), &mut file)?;
+                    // Bytes left in the pipe would land at a later offset.
+                    if io::copy(&mut (&self.0).take(moved as u64), &mut file)? < moved as u64 {
+                        return Err(io::Error::from(io::ErrorKind::WriteZero).into());
+                    }
                     left -= moved;
                 }
                 Err(Errno::EINTR) => {}
