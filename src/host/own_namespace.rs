@@ -24,7 +24,9 @@ thread_local! {
 /// What the thread mounts or opens from now on shows nowhere else, so it must hand no open file to another thread.
 pub fn enter() -> Result<()> {
     // With shared descriptors, another thread's child would keep our claim on a device until it had run exec.
-    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FILES)?;
+    // This needs no privilege, so it holds even where the namespace is refused.
+    unshare(CloneFlags::CLONE_FILES)?;
+    unshare(CloneFlags::CLONE_NEWNS)?;
     HAS_ENTERED.set(true);
     Ok(mount(
         None::<&str>,
