@@ -171,6 +171,9 @@ fn finish_interrupted_work(daemon: &Daemon) {
     }
     lio::remove_empty_targets(&daemon.marks);
     lio::backstore::remove_unfinished(&daemon.marks);
+    if daemon.marks.tag().is_some() {
+        lio::remove_unmarked();
+    }
     hand_names_back(daemon);
     links::mend_all(daemon);
 }

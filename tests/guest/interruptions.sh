@@ -41,8 +41,7 @@ kill_at() { # CALL N ARGUMENT...
 }
 
 # Each of their steps in configfs makes or removes a folder.
-# marks: long timeout=240
-test_a_kill_at_each_step_of_create_and_delete() {
+kill_at_each_step() {
   local step stride
   stride=$(rounds 3 1)
   start_bystander
@@ -60,6 +59,18 @@ test_a_kill_at_each_step_of_create_and_delete() {
   done
   assert_ge "$step" 5 'the steps of delete'
   assert_eq "$(disk_names)" bystander
+}
+
+# marks: long timeout=240
+test_a_kill_at_each_step_of_create_and_delete() { kill_at_each_step; }
+
+# Its folders bear its tag only from their second step on.
+# marks: long spoils timeout=240
+test_a_kill_at_each_step_in_a_second_instance() {
+  export TCMU_MEM_DIR=/tmp/second
+  # shellcheck disable=SC2317,SC2329 # kill_at calls it
+  daemon_pid() { head -n 1 "$TCMU_MEM_DIR/lock"; }
+  kill_at_each_step
 }
 
 test_a_kill_while_the_kernel_waits_for_the_disk() {

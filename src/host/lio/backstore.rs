@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use uio::{Backstore, CORE};
 
-use super::{make_first_free, make_folder, prefer_targetcli_dbroot, remove};
+use super::{make_first_free, make_folder, prefer_targetcli_dbroot, remove, unmarked};
 use crate::api::{SUBTYPE, require};
 use crate::host::{Mark, Marks, entries, file_name, read_attribute, write_attribute};
 
@@ -77,9 +77,27 @@ fn hba_number(hba: &Path) -> Option<u32> {
 pub fn empty_hbas() -> Vec<PathBuf> {
     let mut hbas = entries(CORE);
     hbas.retain(|hba| {
-        hba_number(hba) >= Some(TAGGED_HBAS.start) && !entries(hba).iter().any(|path| path.is_dir())
+        hba_number(hba) >= Some(TAGGED_HBAS.start) && folders_in(hba).next().is_none()
     });
     hbas
+}
+
+pub(super) fn folders_in(hba: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    entries(hba).into_iter().filter(|path| path.is_dir())
+}
+
+/// Those under the numbers of the instances with a tag that hold nothing marked or configured.
+pub(super) fn unmarked_hbas() -> Vec<PathBuf> {
+    let mut hbas = entries(CORE);
+    hbas.retain(|hba| {
+        hba_number(hba).is_some_and(|number| TAGGED_HBAS.contains(&number))
+            && folders_in(hba).all(|folder| mark_of(&folder).is_none() && is_blank(&folder))
+    });
+    hbas
+}
+
+fn is_blank(folder: &Path) -> bool {
+    read_attribute(folder.join("attrib/dev_config")).as_deref() == Some("")
 }
 
 fn user_backstores() -> impl Iterator<Item = PathBuf> {
@@ -138,6 +156,7 @@ pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
         cfgstring.len()
     );
     prefer_targetcli_dbroot();
+    let protection = unmarked::protect();
     let hba = make_first_free(
         hba_numbers(marks).map(|number| Path::new(CORE).join(format!("user_{number}"))),
     )?;
@@ -145,6 +164,7 @@ pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
     let set_up = || {
         make_folder(&folder)?;
         mark(&folder, marks, id)?;
+        drop(protection);
         let geometry = format!(
             "dev_size={size},hw_block_size={block_size},hw_max_sectors={}",
             MAX_TRANSFER_BYTES / block_size
@@ -168,14 +188,14 @@ pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
 }
 
 /// Removes what a kill can leave under our HBA numbers: an empty HBA, or a backstore that is only a folder.
-/// The instances with a tag share their numbers, so theirs are left to `prune`.
+/// The instances with a tag share their numbers, so theirs are left to `remove_unmarked`.
 pub fn remove_unfinished(marks: &Marks) {
     let is_ours = |hba: &PathBuf| {
         marks.tag().is_none() && hba_number(hba).is_some_and(|number| MAIN_HBAS.contains(&number))
     };
     for hba in entries(CORE).into_iter().filter(is_ours) {
         for folder in entries(&hba) {
-            if read_attribute(folder.join("attrib/dev_config")).as_deref() == Some("") {
+            if is_blank(&folder) {
                 let _ = delete(&folder);
             }
         }
@@ -193,6 +213,7 @@ pub fn delete(folder: &Path) -> Result<()> {
         .iter()
         .filter(|group| !group.ends_with("default_tg_pt_gp"))
         .try_for_each(|group| remove(group))?;
+    let _protection = unmarked::protect();
     remove(folder)?;
     let _ = folder.parent().map(remove);
     Ok(())

@@ -1,10 +1,10 @@
 //! A path to a backstore through tcm_loop: a LUN, as a rule on a SCSI host of its own.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Export, LunLink, fabric, make_first_free, make_folder};
+use super::{Export, LunLink, TARGET, fabric, make_first_free, make_folder, unmarked};
 use crate::api::Place;
 use crate::host::{
     Marks, entries, file_name, load_module, random_hex, read_attribute, write_attribute,
@@ -29,6 +29,18 @@ pub(super) fn is_made_by(target: &Path, marks: &Marks) -> bool {
     }
 }
 
+/// Those of the instances with a tag that have no initiator's name to tell whose they are.
+pub(super) fn unmarked_hosts() -> Vec<PathBuf> {
+    let mut hosts = entries(Path::new(TARGET).join(FABRIC));
+    hosts.retain(|host| {
+        file_name(host).starts_with(WWN_PREFIXES[1])
+            && entries(host)
+                .iter()
+                .all(|group| read_attribute(group.join("nexus")).is_none())
+    });
+    hosts
+}
+
 /// Returns once the kernel has scanned the LUN, which needs the backstore to be served. The block device
 /// follows a moment later. On failure nothing is left. A place that is not on a new host is on that of `previous`.
 pub fn export(
@@ -46,6 +58,7 @@ pub fn export(
             random_hex(6)
         )
     };
+    let protection = unmarked::protect();
     // To LIO a host is a target, and a target one of its portal groups.
     let host = match previous.filter(|_| !place.on_new_host) {
         Some(previous) => previous.target().to_owned(),
@@ -64,6 +77,7 @@ pub fn export(
                 &marks.tag().map_or_else(wwn, nexus_of),
             )?;
         }
+        drop(protection);
         make_folder(&export.lun_folder())?;
         LunLink::change(backstore.to_owned(), export.lun_folder().join("disk"), true)
     };

@@ -7,6 +7,7 @@ pub mod iscsi;
 pub mod loopback;
 mod lun_link;
 mod portal;
+mod unmarked;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -17,6 +18,7 @@ use nix::mount::{MsFlags, mount};
 
 pub use export::{Export, empty_targets, remove_empty_targets, remove_if_ours_and_empty};
 pub use lun_link::LunLink;
+pub use unmarked::remove_unmarked;
 
 use crate::host::{entries, load_module, read_attribute, write_attribute};
 
