@@ -18,9 +18,30 @@
 #![warn(missing_docs)]
 #![allow(clippy::test_attr_in_doctest)]
 
-// The program uses all of it. Only what is named below is kept from one release to the next.
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("tcmu-mem needs 64-bit Linux");
+
+// The layers are hidden. Only what is named at the end is kept from one release to the next.
 #[doc(hidden)]
 pub mod api;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod daemon;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod engine;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod host;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod image;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod transport;
 
 #[doc(inline)]
 pub use api::{Client, Disk, DiskSpec, Error, ErrorKind, Result, Rule, Via};

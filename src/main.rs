@@ -2,24 +2,13 @@
 //!
 //! This file chooses what the process is: a command, the daemon, its launcher, or a helper process.
 
-mod cli;
-mod daemon;
-mod engine;
-mod host;
-mod image;
-mod transport;
-
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("tcmu-mem needs 64-bit Linux");
-
 use std::ffi::OsStr;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use tcmu_mem::api;
-
-use host::Helper;
-use transport::{nbd, ublk};
+use tcmu_mem::host::{self, Helper};
+use tcmu_mem::transport::{nbd, ublk};
+use tcmu_mem::{api, cli, daemon};
 
 fn help(name: &OsStr, task: &OsStr) -> Result<()> {
     cli::print_errors_as_json();

@@ -188,7 +188,7 @@ fn create(mut spec: DiskSpec) -> Result<Vec<String>> {
     } else {
         client.connect_or_start()?
     };
-    let created = converse(&mut connection, &Request::Create(Box::new(spec)), image);
+    let created = ask_with_image(&mut connection, &Request::Create(Box::new(spec)), image);
     // The daemon has cleaned up after a failure by the time that it hangs up.
     connection.close();
     created.and_then(with_nodes)
@@ -222,7 +222,7 @@ pub fn with_nodes(paths: Vec<String>) -> Result<Vec<String>> {
 }
 
 /// Sends a request, and after it its image.
-pub fn converse<T: DeserializeOwned>(
+pub fn ask_with_image<T: DeserializeOwned>(
     connection: &mut Connection,
     request: &Request,
     image: Option<Image>,

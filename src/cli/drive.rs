@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::connect::{ask, client};
-use super::create::converse;
+use super::create::ask_with_image;
 use super::output::{print_json, print_lines, progress_bar, warn};
 use crate::api::{Health, HealthChange, ImageOptions, Request};
 use crate::image::Image;
@@ -19,7 +19,7 @@ pub fn insert(name: String, from: Option<&Path>, options: ImageOptions) -> Resul
         image: image.is_some(),
     };
     let mut connection = client()?.connect()?;
-    let inserted = converse(&mut connection, &request, image);
+    let inserted = ask_with_image(&mut connection, &request, image);
     // The daemon has cleaned up after a failure by the time that it hangs up.
     connection.close();
     inserted

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::api::limits::{DEFAULT_TIMEOUT_SECONDS, MAX_SIZE};
-use crate::api::{DiskSpec, Model, Options, Origin, Result, Source, human_size, require};
+use crate::api::{DeviceOptions, DiskSpec, Options, Origin, Result, Source, human_size, require};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
@@ -60,7 +60,7 @@ impl Config {
             allow_erase: own.allow_erase || parent.allow_erase,
             cache: own.cache.or(parent.cache.filter(|_| !own.model.record)),
             origin: own.origin.or(Some(Origin::Clone)),
-            model: Model {
+            model: DeviceOptions {
                 record: own.model.record,
                 ..own.model.clone().or(&parent.model)
             },

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::config::Config;
 use super::disk::Disk;
 use super::manifest::Manifest;
-use super::record::{Phase, Record};
+use super::metadata::{Metadata, Phase};
 use super::store::{Found, Store};
 use crate::api::limits::DEFAULT_BLOCK_SIZE;
 use crate::api::{Error, Options, Result};
@@ -34,22 +34,22 @@ impl Storage {
     }
 
     /// An empty disk.
-    pub fn create(&self, record: Record) -> Result<Arc<Disk>> {
+    pub fn create(&self, metadata: Metadata) -> Result<Arc<Disk>> {
         let id = new_id();
         let volume = self
             .0
             .create(&id)
             .map_err(|error| Error::from(error).during("cannot make the disk's store"))?;
-        Disk::create(id, volume, record)
+        Disk::create(id, volume, metadata)
     }
 
     /// A disk that has nothing to serve, and says why. It is on no file.
-    pub fn stand_in(id: String, config: Config, reason: String) -> io::Result<Arc<Disk>> {
+    pub fn placeholder(id: String, config: Config, reason: String) -> io::Result<Arc<Disk>> {
         log::error!("{}: not ready: {reason}", config.name);
         Ok(Disk::open(
             id,
-            Store::stand_in()?,
-            Record::new(config, Phase::Failed(reason)),
+            Store::placeholder()?,
+            Metadata::new(config, Phase::Failed(reason)),
         ))
     }
 
@@ -57,7 +57,7 @@ impl Storage {
     pub fn recover(&self) -> Result<Vec<Arc<Disk>>> {
         let open = |found| match found {
             Found::Whole { id, volume, disk } => {
-                Ok(Disk::open(id, volume, Manifest::record(&disk)?))
+                Ok(Disk::open(id, volume, Manifest::metadata(&disk)?))
             }
             Found::Unreadable { id, name, reason } => {
                 let config = Config::new(
@@ -69,7 +69,7 @@ impl Storage {
                 let reason = format!(
                     "its store cannot be read: {reason}; run the release that wrote it, or delete the disk"
                 );
-                Ok(Storage::stand_in(id, config, reason)?)
+                Ok(Storage::placeholder(id, config, reason)?)
             }
         };
         self.0.recover()?.into_iter().map(open).collect()

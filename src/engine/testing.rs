@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::config::Config;
 use super::disk::Disk;
 pub use super::fault::draw;
-use super::record::{Phase, Record};
+use super::metadata::{Metadata, Phase};
 use super::storage::Storage;
 use crate::api::{Options, Rule};
 
@@ -21,8 +21,10 @@ impl TestDisk {
 
     pub fn with(size: u64, options: Options) -> TestDisk {
         let folder = tempfile::tempdir_in("/dev/shm").expect("a tmpfs at /dev/shm");
-        let record = Record::new(Config::new("d", size, 512, options), Phase::Ready);
-        let disk = Storage::new(folder.path(), 1 << 30).create(record).unwrap();
+        let metadata = Metadata::new(Config::new("d", size, 512, options), Phase::Ready);
+        let disk = Storage::new(folder.path(), 1 << 30)
+            .create(metadata)
+            .unwrap();
         TestDisk { disk, folder }
     }
 

@@ -28,7 +28,7 @@ fn is_loaded(module: &str) -> bool {
     let folder = Path::new("/sys/module").join(module);
     // A built-in module has no state, and one that another process is still loading is not ready.
     folder.exists()
-        && super::read_attribute(folder.join("initstate")).is_none_or(|state| state == "live")
+        && crate::host::read_attribute(folder.join("initstate")).is_none_or(|state| state == "live")
 }
 
 fn modprobe(module: &str) -> bool {

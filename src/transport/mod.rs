@@ -12,4 +12,4 @@ mod thread;
 pub mod ublk;
 
 pub use path::{Abandoned, Path};
-pub use recovery::marked_devices;
+pub use recovery::labelled_devices;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::engine::Disk;
-use crate::host::{BlockDevice, Marks};
+use crate::host::{BlockDevice, Labels};
 
 /// Dropping it leaves it for the next daemon.
 pub trait Path: Send + Sync {
@@ -48,7 +48,7 @@ pub trait Path: Send + Sync {
 pub trait Abandoned: Send {
     fn device(&self) -> BlockDevice;
 
-    fn is_made_by(&self, marks: &Marks) -> bool;
+    fn is_made_by(&self, labels: &Labels) -> bool;
 
     /// Whether it has no server at this moment.
     fn is_unserved(&self) -> bool;

@@ -3,11 +3,11 @@
 use super::path::Abandoned;
 use super::{nbd, ublk};
 
-pub fn marked_devices() -> Vec<Box<dyn Abandoned>> {
-    let nbd = nbd::marked()
+pub fn labelled_devices() -> Vec<Box<dyn Abandoned>> {
+    let nbd = nbd::labelled()
         .into_iter()
         .map(|device| Box::new(device) as _);
-    let ublk = ublk::marked()
+    let ublk = ublk::labelled()
         .into_iter()
         .map(|device| Box::new(device) as _);
     nbd.chain(ublk).collect()

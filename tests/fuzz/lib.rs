@@ -1,14 +1,6 @@
-//! The program's layers, for the targets that need them.
-#![allow(dead_code, unused_imports, unexpected_cfgs)]
+//! What several targets use.
 
-#[path = "../../src/engine/mod.rs"]
-pub mod engine;
-#[path = "../../src/host/mod.rs"]
-pub mod host;
-#[path = "../../src/transport/mod.rs"]
-pub mod transport;
-
-pub use tcmu_mem::api;
+pub use tcmu_mem::{api, engine, host, transport};
 
 use engine::Disk;
 use transport::nbd::testing::{Terms, Transmission, command, request};

@@ -2,7 +2,7 @@
 # Takes the variables `long` and `only` (a kernel), and PATTERN from the environment.
 
 function refuse(why) {
-  printf "tests/guest/%s.sh:%d: %s\n", file, FNR, why >"/dev/stderr"
+  printf "tests/guest/%s:%d: %s\n", substr(FILENAME, 3), FNR, why >"/dev/stderr"
   exit 2
 }
 
@@ -25,7 +25,8 @@ function select(kernel) {
 
 FNR == 1 {
   file = FILENAME
-  gsub(/^\.\/|\.sh$/, "", file)
+  gsub(/^.*\/|\.sh$/, "", file)
+  if (files[file]++) refuse("another folder has a file of this name")
 }
 
 /^# marks:/ {

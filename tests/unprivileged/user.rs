@@ -12,8 +12,8 @@ const NOBODY: u32 = 65534;
 /// The checkout may be closed to the user.
 const LIBRARIES: &str = concat!(
     include_str!("../guest/lib/assert.sh"),
-    include_str!("../guest/lib/faults.sh"),
-    include_str!("../guest/lib/images.sh"),
+    include_str!("../guest/lib/fault_helpers.sh"),
+    include_str!("../guest/lib/image_helpers.sh"),
     include_str!("lib.sh"),
 );
 /// A program cannot start while a process that was forked during its copy still has it open for writing.

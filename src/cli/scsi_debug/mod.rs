@@ -18,8 +18,8 @@ use nix::time::{ClockId, clock_getres};
 use self::parameters::Parameters;
 use crate::api::limits::MAX_PATHS;
 use crate::api::{
-    Cache, DeviceType, Discard, DiskSpec, Layout, Model, Options, Origin, Result, Rule, Source,
-    Transport, check_block_size, error, refuse, require,
+    Cache, DeviceOptions, DeviceType, Discard, DiskSpec, Layout, Options, Origin, Result, Rule,
+    Source, Transport, check_block_size, error, refuse, require,
 };
 
 const MIB: u64 = 1 << 20;
@@ -144,7 +144,7 @@ fn read_limits(
     physical_exponent: u64,
     stored: u64,
     may_discard: bool,
-) -> Result<Model> {
+) -> Result<DeviceOptions> {
     let commands = Discard {
         unmap: given.number("lbpu", 0)? != 0,
         write_same_16: given.number("lbpws", 0)? != 0,
@@ -157,7 +157,7 @@ fn read_limits(
     let zeroes = given.number("lbprz", 1)? != 0;
     let least_exponent = given.number("opt_xferlen_exp", 0)?.min(16);
     let bytes = |blocks: u64| (blocks > 0).then_some(blocks * block);
-    Ok(Model {
+    Ok(DeviceOptions {
         lowest_aligned: Some(given.number("lowest_aligned", 0)?).filter(|&lba| lba > 0),
         io_min: (least_exponent > physical_exponent).then_some(block << least_exponent),
         io_opt: Some(given.number("opt_blks", 1024)? * block),
@@ -169,11 +169,11 @@ fn read_limits(
         discard_max: bytes(most_unmapped)
             .filter(|_| thin && commands.unmap && most_unmapped < u32::MAX.into()),
         discard_zeroes: (thin && !zeroes).then_some(false),
-        ..Model::default()
+        ..DeviceOptions::default()
     })
 }
 
-fn read_zones(given: &mut Parameters, size: u64) -> Result<Model> {
+fn read_zones(given: &mut Parameters, size: u64) -> Result<DeviceOptions> {
     let zone = match given.number("zone_size_mb", 0)? {
         // At least four zones.
         0 => (1 << (size / 4).ilog2()).min(128 * MIB),
@@ -181,7 +181,7 @@ fn read_zones(given: &mut Parameters, size: u64) -> Result<Model> {
     };
     let last = size.div_ceil(zone) - 1;
     let most_open = given.number("zone_max_open", 8)?;
-    Ok(Model {
+    Ok(DeviceOptions {
         zoned: Some(zone),
         zone_conventional: Some(given.number("zone_nr_conv", 1)?),
         zone_max_open: Some(if most_open < last {
@@ -190,7 +190,7 @@ fn read_zones(given: &mut Parameters, size: u64) -> Result<Model> {
             last / 2
         })
         .filter(|&count| count > 0),
-        ..Model::default()
+        ..DeviceOptions::default()
     })
 }
 
@@ -287,7 +287,7 @@ impl ScsiDebug {
 
         let limits = read_limits(given, block, exponent, mebibytes * MIB, !zoned && !cdrom)?;
         let zones = read_zones(given, size)?;
-        let model = Model {
+        let model = DeviceOptions {
             revision: given.text("inq_rev")?.or(Some("0191".into())),
             removable: given.switch("removable")?,
             ignore_eject: true,

@@ -7,7 +7,7 @@ use scsi::{Attention, Tray};
 use super::{Disk, State};
 use crate::api::{Health, HealthChange, Result, refuse, require};
 use crate::engine::config::Config;
-use crate::engine::record::{Phase, Record};
+use crate::engine::metadata::{Metadata, Phase};
 use crate::host::Process;
 
 impl State {
@@ -26,12 +26,12 @@ impl State {
         self.require_removable()?;
         let name = &self.config().name;
         require!(
-            self.record().tray.ejected,
+            self.metadata().tray.ejected,
             InUse,
             "{name:?} has a medium, whose data another would replace; run 'tcmu-mem eject' first"
         );
         require!(
-            self.record().phase == Phase::Ready,
+            self.metadata().phase == Phase::Ready,
             NotReady,
             "{name:?} is off; run 'tcmu-mem power-on' first"
         );
@@ -50,7 +50,7 @@ impl Disk {
     /// Refuses a disk whose medium is fixed.
     pub fn tray(&self) -> Result<Tray> {
         let state = self.state();
-        state.require_removable().map(|()| state.record().tray)
+        state.require_removable().map(|()| state.metadata().tray)
     }
 
     /// Presses a CD-ROM's button.
@@ -62,7 +62,7 @@ impl Disk {
     pub fn eject(&self, force: bool) -> Result<()> {
         self.change(|state| {
             state.require_removable()?;
-            let (name, tray) = (&state.config().name, state.record().tray);
+            let (name, tray) = (&state.config().name, state.metadata().tray);
             require!(
                 force || tray.ejected || !tray.locked,
                 InUse,
@@ -73,8 +73,8 @@ impl Disk {
             }
             state.runtime.generation += 1;
             state.runtime.eject_requested = false;
-            state.edit(|record| {
-                record.tray = Tray {
+            state.edit(|metadata| {
+                metadata.tray = Tray {
                     ejected: true,
                     locked: tray.locked && !force,
                 }
@@ -86,8 +86,8 @@ impl Disk {
     pub fn insert(&self) -> Result<()> {
         self.change(|state| {
             state.require_removable()?;
-            if state.record().tray.ejected {
-                state.edit(|record| record.tray.ejected = false)?;
+            if state.metadata().tray.ejected {
+                state.edit(|metadata| metadata.tray.ejected = false)?;
                 state.announce_medium();
             }
             Ok(())
@@ -102,11 +102,11 @@ impl Disk {
             size: 0,
             ..self.config()
         };
-        let record = Record {
+        let metadata = Metadata {
             owner: Some(owner),
-            ..Record::new(config, Phase::Creating)
+            ..Metadata::new(config, Phase::Creating)
         };
-        let next = self.make_clone(&self.freeze(None)?, id, record)?;
+        let next = self.make_clone(&self.freeze(None)?, id, metadata)?;
         next.discard_all().inspect_err(|_| drop(next.erase()))?;
         Ok(next)
     }
@@ -117,7 +117,7 @@ impl Disk {
         self.change_and_collect(|state| {
             state.require_empty_drive()?;
             let blocks = medium.size / u64::from(state.config().block_size);
-            let mut rules = state.record().faults.rules().iter();
+            let mut rules = state.metadata().faults.rules().iter();
             if let Some(active) = rules.find(|active| active.rule.lba.is_some_and(|lba| lba.last >= blocks)) {
                 refuse!(
                     Invalid,
@@ -127,11 +127,11 @@ impl Disk {
             }
             // The tree and the size cannot change in one step, and a kill must not pair one with the other's past.
             let torn = "the daemon ended while its medium was being changed; delete it and create it again";
-            state.edit(|record| record.phase = Phase::Failed(torn.to_owned()))?;
+            state.edit(|metadata| metadata.phase = Phase::Failed(torn.to_owned()))?;
             state.roll_to(&medium);
-            state.edit_regardless(|record| {
-                (record.config.size, record.phase) = (medium.size, Phase::Ready);
-                record.tray.ejected = false;
+            state.edit_regardless(|metadata| {
+                (metadata.config.size, metadata.phase) = (medium.size, Phase::Ready);
+                metadata.tray.ejected = false;
             });
             state.announce_medium();
             Ok(())
@@ -149,10 +149,10 @@ impl Disk {
                 "{:?} is a CD-ROM, which has no SMART; use a disk",
                 config.name
             );
-            state.edit(|record| {
-                record.health = change.applied_to(record.health);
-                record.self_tests.retain(|_| !change.reset);
-                record.health
+            state.edit(|metadata| {
+                metadata.health = change.applied_to(metadata.health);
+                metadata.self_tests.retain(|_| !change.reset);
+                metadata.health
             })
         })
     }

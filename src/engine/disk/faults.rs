@@ -7,7 +7,7 @@ use scsi::Attention;
 use super::{Disk, State};
 use crate::api::{Cut, Keep, Result, Rule, RuleReport, refuse, require};
 use crate::engine::fault::draw;
-use crate::engine::record::Phase;
+use crate::engine::metadata::Phase;
 use crate::engine::trace::Trace;
 
 impl State {
@@ -21,7 +21,7 @@ impl State {
                     && draw(cut.seed, offset / block_size) & 1 == 1
             });
         }
-        self.edit(|record| (record.phase, record.faults.armed) = (Phase::Off, None))?;
+        self.edit(|metadata| (metadata.phase, metadata.faults.armed) = (Phase::Off, None))?;
         if let Some(zones) = self.zones.as_ref().filter(|_| cut.keep == Keep::Random) {
             zones.flush_prefixes(&mut self.volume, |index| draw(!cut.seed, index));
         }
@@ -44,7 +44,7 @@ impl Disk {
                 Invalid,
                 "{name:?} has no write cache to lose; create it with --cache volatile"
             );
-            match (&state.record().phase, cut.after) {
+            match (&state.metadata().phase, cut.after) {
                 (Phase::Off, None) => Ok(()),
                 (Phase::Off, Some(_)) => refuse!(
                     NotReady,
@@ -52,9 +52,9 @@ impl Disk {
                 ),
                 (_, None) => state.cut_power(cut),
                 (_, Some(_)) => {
-                    let mut faults = state.record().faults.clone();
+                    let mut faults = state.metadata().faults.clone();
                     faults.arm(cut, state.volume.counters());
-                    state.edit(|record| record.faults = faults)
+                    state.edit(|metadata| metadata.faults = faults)
                 }
             }
         })
@@ -64,9 +64,9 @@ impl Disk {
     pub fn disarm(&self) -> Result<bool> {
         self.change(|state| {
             state.require_data()?;
-            state.edit(|record| {
-                record.faults.armed = None;
-                record.phase == Phase::Off
+            state.edit(|metadata| {
+                metadata.faults.armed = None;
+                metadata.phase == Phase::Off
             })
         })
     }
@@ -76,7 +76,7 @@ impl Disk {
             state.require_data()?;
             state.runtime.draining = false;
             state.raise(Attention::PowerOn);
-            state.edit(|record| record.phase = Phase::Ready)
+            state.edit(|metadata| metadata.phase = Phase::Ready)
         })
     }
 
@@ -85,37 +85,37 @@ impl Disk {
             state.require_data()?;
             let config = state.config();
             rule.validate_for(config.size / u64::from(config.block_size), config.timeout())?;
-            let mut faults = state.record().faults.clone();
+            let mut faults = state.metadata().faults.clone();
             let id = faults.add(rule, state.volume.counters())?;
-            state.edit(|record| record.faults = faults).map(|()| id)
+            state.edit(|metadata| metadata.faults = faults).map(|()| id)
         })
     }
 
     /// It works on a full tmpfs too, since it is what frees a hung disk.
     pub fn clear_faults(&self, id: Option<u64>) -> Result<()> {
         self.change(|state| {
-            if let Some(id) = id.filter(|&id| !state.record().faults.has_rule(id)) {
+            if let Some(id) = id.filter(|&id| !state.metadata().faults.has_rule(id)) {
                 let name = &state.config().name;
                 refuse!(
                     NotFound,
                     "{name:?} has no rule {id}; 'tcmu-mem fault list' shows those that it has"
                 );
             }
-            state.edit_regardless(|record| record.faults.clear(id));
+            state.edit_regardless(|metadata| metadata.faults.clear(id));
             Ok(())
         })
     }
 
     pub fn report_faults(&self) -> Vec<RuleReport> {
         let state = self.state();
-        state.record().faults.report(state.volume.counters())
+        state.metadata().faults.report(state.volume.counters())
     }
 
     /// Fails the requests that rules are holding, and clears the rules, so that nothing waits for them.
     pub fn abandon_faults(&self) {
         self.change(|state| {
             state.runtime.generation += 1;
-            state.edit_regardless(|record| record.faults.clear(None));
+            state.edit_regardless(|metadata| metadata.faults.clear(None));
         });
     }
 

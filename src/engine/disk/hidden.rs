@@ -6,7 +6,7 @@ use super::Disk;
 use crate::api::limits::DEFAULT_BLOCK_SIZE;
 use crate::api::{Options, Result};
 use crate::engine::config::Config;
-use crate::engine::record::{Phase, Record};
+use crate::engine::metadata::{Metadata, Phase};
 use crate::engine::store::Frozen;
 use crate::host::Process;
 
@@ -33,11 +33,11 @@ impl Disk {
         } else {
             Phase::Ready
         };
-        let record = Record {
+        let metadata = Metadata {
             owner: Process::with_pid(std::process::id() as i32),
-            ..Record::new(config, phase)
+            ..Metadata::new(config, phase)
         };
-        self.make_clone(source, id, record).map(Hidden)
+        self.make_clone(source, id, metadata).map(Hidden)
     }
 
     /// A clone of an instant of this disk.

@@ -1,9 +1,9 @@
-//! A disk: its bytes and its record behind one reader-writer lock, shared by all its paths.
+//! A disk: its bytes and its metadata behind one reader-writer lock, shared by all its paths.
 //!
 //! A queue takes the lock once for a batch, as a [`Session`]. Reads and overwrites share it. Whatever
-//! changes the tree or the record takes it exclusively.
+//! changes the tree or the metadata takes it exclusively.
 
-mod contents;
+mod data;
 mod drive;
 mod faults;
 mod hidden;
@@ -21,7 +21,7 @@ pub use session::Session;
 pub use state::{Bounds, State};
 
 use super::config::Config;
-use super::record::Record;
+use super::metadata::Metadata;
 use super::stats::Stats;
 use super::store::Volume;
 use crate::api::Result;
@@ -40,18 +40,18 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub(super) fn open(id: String, volume: Volume, record: Record) -> Arc<Disk> {
+    pub(super) fn open(id: String, volume: Volume, metadata: Metadata) -> Arc<Disk> {
         Arc::new(Disk {
             id,
-            state: RwLock::new(State::new(volume, record)),
+            state: RwLock::new(State::new(volume, metadata)),
             stats: Stats::default(),
             watchers: Mutex::default(),
         })
     }
 
     /// Writes a new volume's first manifest.
-    pub(super) fn create(id: String, volume: Volume, record: Record) -> Result<Arc<Disk>> {
-        let disk = Disk::open(id, volume, record);
+    pub(super) fn create(id: String, volume: Volume, metadata: Metadata) -> Result<Arc<Disk>> {
+        let disk = Disk::open(id, volume, metadata);
         disk.edit(|_| ())
             .inspect_err(|_| drop(disk.erase()))
             .map(|()| disk)
@@ -68,8 +68,8 @@ impl Disk {
         self.state.try_read().is_none()
     }
 
-    pub fn record(&self) -> Record {
-        self.state().record().clone()
+    pub fn metadata(&self) -> Metadata {
+        self.state().metadata().clone()
     }
 
     pub fn config(&self) -> Config {
@@ -112,12 +112,12 @@ impl Disk {
     }
 
     /// See [`State::edit`].
-    pub fn edit<T>(&self, change: impl FnOnce(&mut Record) -> T) -> Result<T> {
+    pub fn edit<T>(&self, change: impl FnOnce(&mut Metadata) -> T) -> Result<T> {
         self.change(|state| state.edit(change))
     }
 
     /// See [`State::edit_regardless`].
-    pub fn edit_regardless(&self, change: impl FnOnce(&mut Record)) {
+    pub fn edit_regardless(&self, change: impl FnOnce(&mut Metadata)) {
         self.change(|state| state.edit_regardless(change));
     }
 

@@ -120,7 +120,12 @@ impl Session<'_> {
 
     pub(in crate::engine) fn cut_power_as_armed(&mut self) {
         let state = self.exclusive();
-        if let Some(Err(error)) = state.record().faults.armed.map(|cut| state.cut_power(cut)) {
+        if let Some(Err(error)) = state
+            .metadata()
+            .faults
+            .armed
+            .map(|cut| state.cut_power(cut))
+        {
             log::error!("{}: {error}", state.config().name);
         }
         self.disk.wake_watchers();

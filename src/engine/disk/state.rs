@@ -1,4 +1,4 @@
-//! What a disk's lock protects. The record changes only together with its manifest, and what is
+//! What a disk's lock protects. The metadata changes only together with its manifest, and what is
 //! merely happening is kept apart from it, so that nothing passing is ever stored.
 
 use std::collections::BTreeSet;
@@ -10,7 +10,7 @@ use scsi::Attention;
 use crate::api::{Error, Result, refuse};
 use crate::engine::config::Config;
 use crate::engine::manifest::Manifest;
-use crate::engine::record::{Phase, Record};
+use crate::engine::metadata::{Metadata, Phase};
 use crate::engine::request::Failure;
 use crate::engine::store::Volume;
 use crate::engine::trace::Trace;
@@ -18,7 +18,7 @@ use crate::engine::zones::Zones;
 
 pub struct State {
     pub(in crate::engine) volume: Volume,
-    record: Record,
+    metadata: Metadata,
     pub(in crate::engine) zones: Option<Box<Zones>>,
     pub(in crate::engine) runtime: Runtime,
 }
@@ -69,20 +69,20 @@ impl Bounds {
 }
 
 impl State {
-    pub(super) fn new(mut volume: Volume, record: Record) -> State {
+    pub(super) fn new(mut volume: Volume, metadata: Metadata) -> State {
         // A kill may have come between the two steps of a power cut.
-        if record.phase == Phase::Off && !volume.is_flushed() {
+        if metadata.phase == Phase::Off && !volume.is_flushed() {
             volume.drop_cache();
         }
         volume.open_log();
         let mut state = State {
             volume,
-            record,
+            metadata,
             zones: None,
             runtime: Runtime::default(),
         };
         state.reload_zones(None);
-        match (&state.record.phase, &state.zones) {
+        match (&state.metadata.phase, &state.zones) {
             (Phase::Ready, _) => state.recover_zones(false),
             (Phase::Off, Some(zones)) => {
                 // Which pointers the cut has moved was known only to the last daemon.
@@ -96,13 +96,13 @@ impl State {
     }
 
     #[inline]
-    pub fn record(&self) -> &Record {
-        &self.record
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
     }
 
     #[inline]
     pub fn config(&self) -> &Config {
-        &self.record.config
+        &self.metadata.config
     }
 
     #[inline]
@@ -134,10 +134,10 @@ impl State {
 
     /// Why the disk refuses all I/O, if it does.
     pub fn outage(&self) -> Option<Failure> {
-        match self.record.phase {
+        match self.metadata.phase {
             _ if self.runtime.deleted => Some(Failure::Unavailable),
             Phase::Creating | Phase::Loading => Some(Failure::BecomingReady),
-            Phase::Ready => self.record.tray.ejected.then_some(Failure::NoMedium),
+            Phase::Ready => self.metadata.tray.ejected.then_some(Failure::NoMedium),
             Phase::Off | Phase::Failed(_) => Some(Failure::Unavailable),
         }
     }
@@ -145,7 +145,7 @@ impl State {
     /// Refuses a disk whose volume does not hold its data.
     pub fn require_data(&self) -> Result<()> {
         let name = &self.config().name;
-        match &self.record.phase {
+        match &self.metadata.phase {
             _ if self.runtime.deleted => Err(Error::deleted(name)),
             Phase::Ready | Phase::Off => Ok(()),
             Phase::Creating | Phase::Loading => {
@@ -199,7 +199,7 @@ impl State {
     }
 
     pub(super) fn revise(&mut self) {
-        let Config { size, options, .. } = &self.record.config;
+        let Config { size, options, .. } = &self.metadata.config;
         // The tree counts towards a limit, but a limit of the disk's whole size must never refuse a write.
         self.volume.set_limit(
             options
@@ -207,7 +207,7 @@ impl State {
                 .filter(|limit| limit < size || *size == 0 || options.model.record),
         );
         self.runtime.plain = self.outage().is_none()
-            && self.record.faults.is_empty()
+            && self.metadata.faults.is_empty()
             && self.runtime.trace.is_none()
             && !options.model.record
             && options.model.zoned.is_none();
@@ -215,23 +215,23 @@ impl State {
     }
 
     pub(super) fn manifest(&self) -> Manifest {
-        Manifest::of(&self.record)
+        Manifest::of(&self.metadata)
     }
 
-    /// Changes the record and its manifest together, or neither.
-    pub fn edit<T>(&mut self, change: impl FnOnce(&mut Record) -> T) -> Result<T> {
-        let mut record = self.record.clone();
-        let outcome = change(&mut record);
-        let saved = self.volume.save(&Manifest::of(&record));
+    /// Changes the metadata and its manifest together, or neither.
+    pub fn edit<T>(&mut self, change: impl FnOnce(&mut Metadata) -> T) -> Result<T> {
+        let mut metadata = self.metadata.clone();
+        let outcome = change(&mut metadata);
+        let saved = self.volume.save(&Manifest::of(&metadata));
         saved.map_err(|error| Error::from(error).during("cannot write the disk's manifest"))?;
-        self.record = record;
+        self.metadata = metadata;
         self.revise();
         Ok(outcome)
     }
 
     /// For a change that a full tmpfs must not prevent. It then reaches the manifest with the next one.
-    pub fn edit_regardless(&mut self, change: impl FnOnce(&mut Record)) {
-        change(&mut self.record);
+    pub fn edit_regardless(&mut self, change: impl FnOnce(&mut Metadata)) {
+        change(&mut self.metadata);
         self.revise();
         if let Err(error) = self.volume.save(&self.manifest()) {
             log::warn!("{}: cannot write its manifest: {error}", self.config().name);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Manifest;
 use crate::api::{Cache, Cut, Keep, Options, Origin};
 use crate::engine::fault::{Distortion, Verdict};
-use crate::engine::record::{Phase, Record};
+use crate::engine::metadata::{Metadata, Phase};
 use crate::engine::request::{Failure, Operation, Request};
 use crate::engine::store::{Found, Store, Volume};
 
@@ -75,9 +75,9 @@ fn sample(read: impl Fn(u64, &mut [u8])) -> Vec<u8> {
     pages.into_iter().step_by(PAGE).collect()
 }
 
-fn open(found: Found<Manifest>) -> (Volume, Record) {
+fn open(found: Found<Manifest>) -> (Volume, Metadata) {
     match found {
-        Found::Whole { volume, disk, .. } => (volume, disk.record().unwrap()),
+        Found::Whole { volume, disk, .. } => (volume, disk.metadata().unwrap()),
         Found::Unreadable { reason, .. } => panic!("{reason}"),
     }
 }

@@ -1,4 +1,4 @@
-//! Between a disk's record and its manifest.
+//! Between a disk's metadata and its manifest.
 
 mod format;
 #[cfg(test)]
@@ -14,11 +14,11 @@ use scsi::{SelfTest, Tray};
 
 use super::config::Config;
 use super::fault::{Active, Faults};
-use super::record::{Phase, Record};
+use super::metadata::{Metadata, Phase};
 use super::store::Description;
 use crate::api::limits::MAX_SIZE;
 use crate::api::{
-    Blocks, Cut, Effect, Health, ImageOptions, Model, NbdAddress, Options, Result, Rule,
+    Blocks, Cut, DeviceOptions, Effect, Health, ImageOptions, NbdAddress, Options, Result, Rule,
     check_block_size, parse_choice, require,
 };
 use crate::host::Process;
@@ -56,29 +56,29 @@ fn runs<From: Copy + Into<To>, To>(runs: &Option<Vec<From>>) -> Option<Vec<To>> 
 }
 
 impl Manifest {
-    pub fn of(record: &Record) -> Manifest {
-        let (config, faults) = (&record.config, &record.faults);
+    pub fn of(metadata: &Metadata) -> Manifest {
+        let (config, faults) = (&metadata.config, &metadata.faults);
         let rules = faults.rules().iter().map(|active| format::ActiveRule {
             id: active.id,
             slot: active.slot,
             rule: convert!(active.rule => format::Rule { after, count, chance, seed, sense, delay; on, lba; kind: active.rule.kind.into() }),
             blocks: runs(&active.blocks),
         });
-        let listeners = record.nbd_listeners.iter().map(|address| match address {
+        let listeners = metadata.nbd_listeners.iter().map(|address| match address {
             NbdAddress::Unix(path) => format::Listener::Unix(path.clone()),
             NbdAddress::Tcp(address) => format::Listener::Tcp(*address),
         });
         let model = config.options.model.items().into_iter();
         let model = model.map(|(key, value)| (key.to_owned(), value));
         let image = config.options.image;
-        let self_tests = record
+        let self_tests = metadata
             .self_tests
             .iter()
             .map(|test| (test.code, test.passed));
-        let health = convert!(record.health => format::Health { temperature, predict_failure, fail_self_test;; self_tests: self_tests.collect() });
+        let health = convert!(metadata.health => format::Health { temperature, predict_failure, fail_self_test;; self_tests: self_tests.collect() });
         Manifest {
-            ejected: record.tray.ejected,
-            locked: record.tray.locked,
+            ejected: metadata.tray.ejected,
+            locked: metadata.tray.locked,
             health: (health != format::Health::default()).then_some(health),
             name: config.name.clone(),
             size: config.size,
@@ -86,18 +86,18 @@ impl Manifest {
             options: convert!(config.options => format::Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin; model: model.collect(), format: image.format.map(|format| format.to_string()), allow_backing: image.allow_backing }),
             own_serial: config.own_serial.clone(),
             timeout_seconds: config.timeout_seconds,
-            phase: match &record.phase {
+            phase: match &metadata.phase {
                 Phase::Creating => format::Phase::Making,
                 Phase::Loading => format::Phase::Loading,
                 Phase::Ready => format::Phase::Ready,
                 Phase::Off => format::Phase::Off,
                 Phase::Failed(reason) => format::Phase::Unusable(reason.clone()),
             },
-            has_backstore: record.has_backstore,
-            owner: record
+            has_backstore: metadata.has_backstore,
+            owner: metadata
                 .owner
                 .map(|Process { pid, started }| format::Owner { pid, started }),
-            scsi_settings: record.scsi_settings,
+            scsi_settings: metadata.scsi_settings,
             faults: format::Faults {
                 rules: rules.collect(),
                 last_id: faults.last_id(),
@@ -109,8 +109,8 @@ impl Manifest {
         }
     }
 
-    fn model(&self) -> Result<Model> {
-        let mut model = Model::default();
+    fn model(&self) -> Result<DeviceOptions> {
+        let mut model = DeviceOptions::default();
         for (key, value) in &self.options.model {
             let known = model
                 .set(key, Some(value))
@@ -121,7 +121,7 @@ impl Manifest {
     }
 
     /// Refuses values that no release writes.
-    pub fn record(&self) -> Result<Record> {
+    pub fn metadata(&self) -> Result<Metadata> {
         let format = self.options.format.as_deref();
         let image = ImageOptions {
             format: format.map(parse_choice).transpose()?,
@@ -170,7 +170,7 @@ impl Manifest {
             .self_tests
             .iter()
             .map(|&(code, passed)| SelfTest { code, passed });
-        Ok(Record {
+        Ok(Metadata {
             tray: convert!(self => Tray { ejected, locked; }),
             health: convert!(health => Health { temperature, predict_failure, fail_self_test; }),
             self_tests: self_tests.collect(),
@@ -218,9 +218,9 @@ impl Description for Manifest {
             Effect::Short.feature().unwrap(),
             Effect::QueueFull.feature().unwrap(),
         ];
-        let mut all = [""; Model::KEYS.len() + OTHERS.len()];
-        let (keys, rest) = all.split_at_mut(Model::KEYS.len());
-        keys.copy_from_slice(Model::KEYS);
+        let mut all = [""; DeviceOptions::KEYS.len() + OTHERS.len()];
+        let (keys, rest) = all.split_at_mut(DeviceOptions::KEYS.len());
+        keys.copy_from_slice(DeviceOptions::KEYS);
         rest.copy_from_slice(OTHERS);
         all
     };
@@ -239,7 +239,7 @@ impl Description for Manifest {
             (FORMAT, self.options.format.is_some()),
             (ALLOW_BACKING, self.options.allow_backing),
         ];
-        let keys = Model::KEYS
+        let keys = DeviceOptions::KEYS
             .iter()
             .map(|&key| (key, self.options.model.contains_key(key)));
         let rules = self.faults.rules.iter();
@@ -253,6 +253,6 @@ impl Description for Manifest {
     }
 
     fn check(&self) -> Result<(), String> {
-        self.record().map(drop).map_err(|error| error.message)
+        self.metadata().map(drop).map_err(|error| error.message)
     }
 }

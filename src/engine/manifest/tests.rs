@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Manifest;
 use crate::api::{Cache, Cut, Keep, NbdAddress, Options};
-use crate::engine::record::{Phase, Record};
+use crate::engine::metadata::{Metadata, Phase};
 use crate::engine::storage::Storage;
 use crate::engine::store::Description;
 use crate::engine::testing::TestDisk;
@@ -22,8 +22,8 @@ fn with_rules() -> TestDisk {
     test
 }
 
-fn reopen(test: &TestDisk) -> Record {
-    Storage::new(test.folder.path(), 1 << 30).recover().unwrap()[0].record()
+fn reopen(test: &TestDisk) -> Metadata {
+    Storage::new(test.folder.path(), 1 << 30).recover().unwrap()[0].metadata()
 }
 
 /// The phase in which a disk comes back after an edit of its manifest.
@@ -53,16 +53,16 @@ fn a_record_comes_back_as_it_was() {
             after: Some(9),
         })
         .unwrap();
-    let edited = test.disk.edit(|record| {
-        (record.has_backstore, record.scsi_settings) = (true, 3);
-        record.owner = Some(Process { pid: 1, started: 2 });
-        record.nbd_listeners = vec![
+    let edited = test.disk.edit(|metadata| {
+        (metadata.has_backstore, metadata.scsi_settings) = (true, 3);
+        metadata.owner = Some(Process { pid: 1, started: 2 });
+        metadata.nbd_listeners = vec![
             NbdAddress::Unix("/a".into()),
             NbdAddress::parse("1").unwrap(),
         ];
     });
     edited.unwrap();
-    assert_eq!(reopen(&test), test.disk.record());
+    assert_eq!(reopen(&test), test.disk.metadata());
 }
 
 #[test]
@@ -142,16 +142,16 @@ fn each_kind_of_device_requires_its_features_and_comes_back() {
     let test = TestDisk::with(1 << 20, options);
     test.add_rule("short");
     test.disk.eject(false).unwrap();
-    let edited = test.disk.edit(|record| {
-        (record.tray.locked, record.health.temperature) = (true, Some(50));
-        record.self_tests.push(scsi::SelfTest {
+    let edited = test.disk.edit(|metadata| {
+        (metadata.tray.locked, metadata.health.temperature) = (true, Some(50));
+        metadata.self_tests.push(scsi::SelfTest {
             code: 1,
             passed: false,
         });
     });
     edited.unwrap();
     assert_eq!(
-        Manifest::of(&test.disk.record()).requires(),
+        Manifest::of(&test.disk.metadata()).requires(),
         [
             "io-opt",
             "removable",
@@ -160,5 +160,5 @@ fn each_kind_of_device_requires_its_features_and_comes_back() {
             "fault-short"
         ]
     );
-    assert_eq!(reopen(&test), test.disk.record());
+    assert_eq!(reopen(&test), test.disk.metadata());
 }

@@ -59,10 +59,10 @@ impl<'disk> Distorted<'_, 'disk> {
         let healed = medium.healed;
         // A write that is about to be rolled back mends nothing.
         if !healed.is_empty() && !session.state().runtime.draining {
-            session.exclusive().edit_regardless(|record| {
+            session.exclusive().edit_regardless(|metadata| {
                 healed
                     .into_iter()
-                    .for_each(|blocks| record.faults.heal(blocks))
+                    .for_each(|blocks| metadata.faults.heal(blocks))
             });
         }
         outcome
@@ -114,7 +114,13 @@ impl<'disk> Distorted<'_, 'disk> {
             return Ok(());
         };
         change(self.session, bytes.end - bytes.start)?;
-        if self.session.state().record().faults.has_bad_sector(blocks) {
+        if self
+            .session
+            .state()
+            .metadata()
+            .faults
+            .has_bad_sector(blocks)
+        {
             self.healed.push(blocks);
         }
         match self.flipped(bytes)? {

@@ -63,7 +63,7 @@ impl Wait {
         match self.rule {
             _ if self.generation != state.runtime.generation => Some(Fate::Fail(Failure::Stale)),
             _ if now >= self.deadline => Some(Fate::Fail(Failure::TimedOut)),
-            Some(rule) => (is_over || !state.record().faults.has_rule(rule)).then_some(Fate::Run),
+            Some(rule) => (is_over || !state.metadata().faults.has_rule(rule)).then_some(Fate::Run),
             None => is_over.then_some(Fate::Retry),
         }
     }

@@ -103,7 +103,7 @@ fn judge(session: &mut Session, request: &Request) -> Result<Verdict, Failure> {
         return Err(scsi::Sense::UNALIGNED_WRITE.into());
     }
     if state
-        .record()
+        .metadata()
         .faults
         .cut_is_due(request.operation, state.volume.counters())
     {
@@ -117,7 +117,7 @@ fn judge(session: &mut Session, request: &Request) -> Result<Verdict, Failure> {
         return Ok(Verdict::Run(None));
     }
     Ok(state
-        .record()
+        .metadata()
         .faults
         .judge(request, state.config().block_size, state.volume.counters()))
 }

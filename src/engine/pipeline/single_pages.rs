@@ -55,7 +55,7 @@ impl Session<'_> {
     #[inline(always)]
     pub fn with_single_pages(&mut self, work: impl FnOnce(&mut SinglePages)) {
         let state = self.state();
-        let faults = (!state.is_plain()).then(|| &state.record().faults);
+        let faults = (!state.is_plain()).then(|| &state.metadata().faults);
         if faults.is_some()
             && (state.outage().is_some()
                 || state.runtime.trace.is_some()

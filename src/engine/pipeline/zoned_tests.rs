@@ -51,8 +51,9 @@ fn new_disk(more: &str) -> TestDisk {
 }
 
 fn restart(test: &mut TestDisk) {
-    let stand_in = Storage::stand_in(String::new(), test.disk.config(), String::new()).unwrap();
-    drop(Arc::into_inner(std::mem::replace(&mut test.disk, stand_in)).unwrap());
+    let placeholder =
+        Storage::placeholder(String::new(), test.disk.config(), String::new()).unwrap();
+    drop(Arc::into_inner(std::mem::replace(&mut test.disk, placeholder)).unwrap());
     test.disk = Storage::new(test.folder.path(), 1 << 30)
         .recover()
         .unwrap()

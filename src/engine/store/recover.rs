@@ -69,7 +69,7 @@ impl Store {
     }
 
     /// A volume that is on no file and takes no data, for a disk that must refuse all I/O.
-    pub fn stand_in() -> io::Result<Volume> {
+    pub fn placeholder() -> io::Result<Volume> {
         let pool = Pool::create(
             memfd_create("stand-in", MFdFlags::MFD_CLOEXEC)?.into(),
             Arc::new(Budget::new(0)),

@@ -1,4 +1,4 @@
-//! Making and removing `user:mem` backstores, and the mark that ties one to its store.
+//! Making and removing `user:mem` backstores, and the label that ties one to its store.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use uio::{Backstore, CORE};
 
-use super::{make_first_free, make_folder, prefer_targetcli_dbroot, remove, unmarked};
+use super::{make_first_free, make_folder, prefer_targetcli_dbroot, remove, unlabelled};
 use crate::api::{SUBTYPE, require};
-use crate::host::{Mark, Marks, entries, file_name, read_attribute, write_attribute};
+use crate::host::{Label, Labels, entries, file_name, read_attribute, write_attribute};
 
-/// `udev_path` is free for us to use, and targetcli does not save it: a restored backstore is unmarked.
-const MARK_FILE: &str = "udev_path";
+/// `udev_path` is free for us to use, and targetcli does not save it: a restored backstore is unlabelled.
+const LABEL_FILE: &str = "udev_path";
 /// Of any instance but the main one. The first release would take over a `mem` backstore of theirs.
 pub const TAGGED_SUBTYPE: &str = "mem-other";
 const SUBTYPES: [&str; 2] = [SUBTYPE, TAGGED_SUBTYPE];
@@ -25,19 +25,19 @@ const MAX_TRANSFER_BYTES: u32 = 1 << 20;
 const TUNING: &str = "cmd_ring_size_mb=1,data_pages_per_blk=32,nl_reply_supported=-1";
 
 /// None if the backstore is new.
-pub fn mark_of(folder: &Path) -> Option<Mark> {
-    Mark::parse(&read_attribute(folder.join(MARK_FILE))?)
+pub fn label_of(folder: &Path) -> Option<Label> {
+    Label::parse(&read_attribute(folder.join(LABEL_FILE))?)
 }
 
-pub fn mark(folder: &Path, marks: &Marks, id: &str) -> Result<()> {
-    write_attribute(folder.join(MARK_FILE), &marks.mark(id))
+pub fn label(folder: &Path, labels: &Labels, id: &str) -> Result<()> {
+    write_attribute(folder.join(LABEL_FILE), &labels.label(id))
 }
 
 pub fn has_our_subtype(backstore: &Backstore) -> bool {
     SUBTYPES.contains(&backstore.subtype.as_str())
 }
 
-/// Those of every instance, and those that nobody has marked yet.
+/// Those of every instance, and those that nobody has labelled yet.
 pub fn enabled() -> Vec<Backstore> {
     let minors = entries("/sys/class/uio")
         .into_iter()
@@ -61,8 +61,8 @@ pub fn is_unserved(backstore: &Backstore) -> bool {
     open_unserved(backstore).is_some()
 }
 
-fn hba_numbers(marks: &Marks) -> Range<u32> {
-    if marks.tag().is_none() {
+fn hba_numbers(labels: &Labels) -> Range<u32> {
+    if labels.tag().is_none() {
         MAIN_HBAS
     } else {
         TAGGED_HBAS
@@ -86,12 +86,12 @@ pub(super) fn folders_in(hba: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     entries(hba).into_iter().filter(|path| path.is_dir())
 }
 
-/// Those under the numbers of the instances with a tag that hold nothing marked or configured.
-pub(super) fn unmarked_hbas() -> Vec<PathBuf> {
+/// Those under the numbers of the instances with a tag that hold nothing labelled or configured.
+pub(super) fn unlabelled_hbas() -> Vec<PathBuf> {
     let mut hbas = entries(CORE);
     hbas.retain(|hba| {
         hba_number(hba).is_some_and(|number| TAGGED_HBAS.contains(&number))
-            && folders_in(hba).all(|folder| mark_of(&folder).is_none() && is_blank(&folder))
+            && folders_in(hba).all(|folder| label_of(&folder).is_none() && is_blank(&folder))
     });
     hbas
 }
@@ -107,13 +107,13 @@ fn user_backstores() -> impl Iterator<Item = PathBuf> {
     hbas.flat_map(entries).filter(|path| path.is_dir())
 }
 
-/// Every marked backstore, enabled or not: its disk's id and its folder.
-pub fn marked() -> impl Iterator<Item = (String, PathBuf)> {
-    user_backstores().filter_map(|folder| Some((mark_of(&folder)?.id, folder)))
+/// Every labelled backstore, enabled or not: its disk's id and its folder.
+pub fn labelled() -> impl Iterator<Item = (String, PathBuf)> {
+    user_backstores().filter_map(|folder| Some((label_of(&folder)?.id, folder)))
 }
 
-pub fn marked_with(id: &str) -> Vec<PathBuf> {
-    marked()
+pub fn labelled_with(id: &str) -> Vec<PathBuf> {
+    labelled()
         .filter_map(|(disk, folder)| (disk == id).then_some(folder))
         .collect()
 }
@@ -128,7 +128,7 @@ pub fn is_taken(name: &str) -> bool {
 pub struct NewBackstore<'a> {
     /// Without the instance's tag.
     pub name: &'a str,
-    /// What to mark it with.
+    /// What to label it with.
     pub id: &'a str,
     pub cfgstring: &'a str,
     pub size: u64,
@@ -138,7 +138,7 @@ pub struct NewBackstore<'a> {
 }
 
 /// Makes and enables a backstore. On failure nothing is left.
-pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
+pub fn create(labels: &Labels, new: &NewBackstore) -> Result<Backstore> {
     let &NewBackstore {
         id,
         cfgstring,
@@ -146,7 +146,7 @@ pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
         block_size,
         ..
     } = new;
-    let subtype = SUBTYPES[usize::from(marks.tag().is_some())];
+    let subtype = SUBTYPES[usize::from(labels.tag().is_some())];
     // The kernel would cut it short in silence.
     let most = MAX_CONFIG_LEN - subtype.len() - 1;
     require!(
@@ -156,14 +156,14 @@ pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
         cfgstring.len()
     );
     prefer_targetcli_dbroot();
-    let protection = unmarked::protect();
+    let protection = unlabelled::protect();
     let hba = make_first_free(
-        hba_numbers(marks).map(|number| Path::new(CORE).join(format!("user_{number}"))),
+        hba_numbers(labels).map(|number| Path::new(CORE).join(format!("user_{number}"))),
     )?;
-    let folder = hba.join(marks.backstore_name(new.name));
+    let folder = hba.join(labels.backstore_name(new.name));
     let set_up = || {
         make_folder(&folder)?;
-        mark(&folder, marks, id)?;
+        label(&folder, labels, id)?;
         drop(protection);
         let geometry = format!(
             "dev_size={size},hw_block_size={block_size},hw_max_sectors={}",
@@ -188,10 +188,10 @@ pub fn create(marks: &Marks, new: &NewBackstore) -> Result<Backstore> {
 }
 
 /// Removes what a kill can leave under our HBA numbers: an empty HBA, or a backstore that is only a folder.
-/// The instances with a tag share their numbers, so theirs are left to `remove_unmarked`.
-pub fn remove_unfinished(marks: &Marks) {
+/// The instances with a tag share their numbers, so theirs are left to `remove_unlabelled`.
+pub fn remove_unfinished(labels: &Labels) {
     let is_ours = |hba: &PathBuf| {
-        marks.tag().is_none() && hba_number(hba).is_some_and(|number| MAIN_HBAS.contains(&number))
+        labels.tag().is_none() && hba_number(hba).is_some_and(|number| MAIN_HBAS.contains(&number))
     };
     for hba in entries(CORE).into_iter().filter(is_ours) {
         for folder in entries(&hba) {
@@ -213,7 +213,7 @@ pub fn delete(folder: &Path) -> Result<()> {
         .iter()
         .filter(|group| !group.ends_with("default_tg_pt_gp"))
         .try_for_each(|group| remove(group))?;
-    let _protection = unmarked::protect();
+    let _protection = unlabelled::protect();
     remove(folder)?;
     let _ = folder.parent().map(remove);
     Ok(())

@@ -9,7 +9,7 @@ use uio::CORE;
 use super::{LunLink, TARGET, alua, iscsi, loopback, remove};
 use crate::api::PathState;
 use crate::host::{
-    BlockDevice, Helper, Marks, Task, entries, file_name, read_attribute, write_attribute,
+    BlockDevice, Helper, Labels, Task, entries, file_name, read_attribute, write_attribute,
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -243,10 +243,10 @@ pub fn remove_if_ours_and_empty(target: &Path) -> Result<()> {
 }
 
 /// Removes the targets of ours that a kill, or targetcli's deletion of a backstore, has left without a LUN.
-pub fn remove_empty_targets(marks: &Marks) {
+pub fn remove_empty_targets(labels: &Labels) {
     let is_own = |target: &PathBuf| {
-        loopback::is_made_by(target, marks)
-            || file_name(target).starts_with(&iscsi::iqn_prefix(marks))
+        loopback::is_made_by(target, labels)
+            || file_name(target).starts_with(&iscsi::iqn_prefix(labels))
     };
     for target in targets().filter(is_own) {
         if let Err(error) = remove_if_ours_and_empty(&target) {

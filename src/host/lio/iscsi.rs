@@ -6,13 +6,13 @@ use anyhow::Result;
 
 use super::{Export, fabric, link, make_first_free, make_folder, portal};
 use crate::api::{IscsiAccess, parse_iqn};
-use crate::host::{Marks, write_attribute};
+use crate::host::{Labels, write_attribute};
 
 /// `.invalid` is nobody's domain.
 pub const IQN_PREFIX: &str = "iqn.2026-12.invalid.tcmu-mem";
 
-pub(super) fn iqn_prefix(marks: &Marks) -> String {
-    marks.tag().map_or_else(
+pub(super) fn iqn_prefix(labels: &Labels) -> String {
+    labels.tag().map_or_else(
         || format!("{IQN_PREFIX}:"),
         |tag| format!("{IQN_PREFIX}.{tag}:"),
     )
@@ -29,13 +29,13 @@ fn write_credentials(access: &IscsiAccess, folder: &Path) -> Result<()> {
 /// The target's name holds the disk's name and some of its id, so that it is the same after a replug and
 /// differs between machines. On failure nothing is left.
 pub fn export(
-    marks: &Marks,
+    labels: &Labels,
     backstore: &Path,
     name: &str,
     id: &str,
     access: &IscsiAccess,
 ) -> Result<Export> {
-    let (portal, prefix) = (portal::choose(access)?, iqn_prefix(marks));
+    let (portal, prefix) = (portal::choose(access)?, iqn_prefix(labels));
     let fabric = fabric("iscsi", "iscsi_target_mod", "iSCSI target")?;
     let name = name
         .to_ascii_lowercase()

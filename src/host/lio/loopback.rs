@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Export, LunLink, TARGET, fabric, make_first_free, make_folder, unmarked};
+use super::{Export, LunLink, TARGET, fabric, make_first_free, make_folder, unlabelled};
 use crate::api::Place;
 use crate::host::{
-    Marks, entries, file_name, load_module, random_hex, read_attribute, write_attribute,
+    Labels, entries, file_name, load_module, random_hex, read_attribute, write_attribute,
 };
 
 pub const FABRIC: &str = "loopback";
@@ -20,8 +20,8 @@ fn nexus_of(tag: &str) -> String {
     format!("{}{tag:0>6}", WWN_PREFIXES[1])
 }
 
-pub(super) fn is_made_by(target: &Path, marks: &Marks) -> bool {
-    match marks.tag() {
+pub(super) fn is_made_by(target: &Path, labels: &Labels) -> bool {
+    match labels.tag() {
         None => file_name(target).starts_with(WWN_PREFIXES[0]),
         Some(tag) => entries(target)
             .iter()
@@ -30,7 +30,7 @@ pub(super) fn is_made_by(target: &Path, marks: &Marks) -> bool {
 }
 
 /// Those of the instances with a tag that have no initiator's name to tell whose they are.
-pub(super) fn unmarked_hosts() -> Vec<PathBuf> {
+pub(super) fn unlabelled_hosts() -> Vec<PathBuf> {
     let mut hosts = entries(Path::new(TARGET).join(FABRIC));
     hosts.retain(|host| {
         file_name(host).starts_with(WWN_PREFIXES[1])
@@ -44,7 +44,7 @@ pub(super) fn unmarked_hosts() -> Vec<PathBuf> {
 /// Returns once the kernel has scanned the LUN, which needs the backstore to be served. The block device
 /// follows a moment later. On failure nothing is left. A place that is not on a new host is on that of `previous`.
 pub fn export(
-    marks: &Marks,
+    labels: &Labels,
     backstore: &Path,
     place: Place,
     previous: Option<&Export>,
@@ -54,11 +54,11 @@ pub fn export(
     let wwn = || {
         format!(
             "{}{}",
-            WWN_PREFIXES[usize::from(marks.tag().is_some())],
+            WWN_PREFIXES[usize::from(labels.tag().is_some())],
             random_hex(6)
         )
     };
-    let protection = unmarked::protect();
+    let protection = unlabelled::protect();
     // To LIO a host is a target, and a target one of its portal groups.
     let host = match previous.filter(|_| !place.on_new_host) {
         Some(previous) => previous.target().to_owned(),
@@ -74,7 +74,7 @@ pub fn export(
             make_folder(&export.group)?;
             write_attribute(
                 export.group.join("nexus"),
-                &marks.tag().map_or_else(wwn, nexus_of),
+                &labels.tag().map_or_else(wwn, nexus_of),
             )?;
         }
         drop(protection);

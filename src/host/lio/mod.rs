@@ -7,7 +7,7 @@ pub mod iscsi;
 pub mod loopback;
 mod lun_link;
 mod portal;
-mod unmarked;
+mod unlabelled;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -18,7 +18,7 @@ use nix::mount::{MsFlags, mount};
 
 pub use export::{Export, empty_targets, remove_empty_targets, remove_if_ours_and_empty};
 pub use lun_link::LunLink;
-pub use unmarked::remove_unmarked;
+pub use unlabelled::remove_unlabelled;
 
 use crate::host::{entries, load_module, read_attribute, write_attribute};
 

@@ -14,7 +14,7 @@ use super::netlink;
 use super::task::Resize;
 use super::transmission::Terms;
 use crate::engine::Disk;
-use crate::host::{BlockDevice, Helper, Mark, Marks, entries, file_name, load_module};
+use crate::host::{BlockDevice, Helper, Label, Labels, entries, file_name, load_module};
 use crate::transport::alarm::Alarm;
 use crate::transport::path::{self, Path};
 use crate::transport::thread::{Queues, spawn_queue};
@@ -29,8 +29,8 @@ fn block_device(index: u32) -> BlockDevice {
     BlockDevice(format!("nbd{index}"))
 }
 
-fn bears(index: u32, mark: &str) -> bool {
-    block_device(index).attribute("backend").as_deref() == Some(mark)
+fn bears(index: u32, label: &str) -> bool {
+    block_device(index).attribute("backend").as_deref() == Some(label)
 }
 
 /// The kernel has a hardware queue for each socket that it uses, which is at most one for each CPU.
@@ -53,23 +53,23 @@ fn socket_pair() -> Result<(Socket, Socket)> {
 
 pub struct Device {
     index: u32,
-    mark: String,
+    label: String,
     sockets: Queues,
 }
 
 pub struct Abandoned {
     index: u32,
     backend: String,
-    mark: Mark,
+    label: Label,
 }
 
-pub fn marked() -> Vec<Abandoned> {
+pub fn labelled() -> Vec<Abandoned> {
     let found = |path: std::path::PathBuf| {
         let index = file_name(&path).strip_prefix("nbd")?.parse().ok()?;
         let backend = block_device(index).attribute("backend")?;
         Some(Abandoned {
             index,
-            mark: Mark::parse(&backend)?,
+            label: Label::parse(&backend)?,
             backend,
         })
     };
@@ -84,8 +84,8 @@ impl path::Abandoned for Abandoned {
         block_device(self.index)
     }
 
-    fn is_made_by(&self, marks: &Marks) -> bool {
-        marks.has_made(&self.mark)
+    fn is_made_by(&self, labels: &Labels) -> bool {
+        labels.has_made(&self.label)
     }
 
     /// The kernel keeps a new socket only in the place of a dead one, and closes any other.
@@ -104,7 +104,7 @@ impl path::Abandoned for Abandoned {
     }
 
     fn leads_to(&self, disk: &Disk) -> bool {
-        self.mark.id == disk.id
+        self.label.id == disk.id
     }
 
     fn resume(&self, disk: &Arc<Disk>) -> Result<Arc<dyn Path>> {
@@ -120,7 +120,7 @@ impl path::Abandoned for Abandoned {
     fn remove(&self) -> Result<()> {
         Device {
             index: self.index,
-            mark: self.backend.clone(),
+            label: self.backend.clone(),
             sockets: Queues::default(),
         }
         .remove()
@@ -128,13 +128,13 @@ impl path::Abandoned for Abandoned {
 }
 
 impl Device {
-    pub fn create(marks: &Marks, disk: &Arc<Disk>, sockets: u8) -> Result<Device> {
+    pub fn create(labels: &Labels, disk: &Arc<Disk>, sockets: u8) -> Result<Device> {
         load_module("nbd", "NBD client")?;
         let (ours, theirs): (Vec<_>, Vec<_>) =
             (0..sockets).map(|_| socket_pair()).collect::<Result<_>>()?;
-        let mark = marks.mark(&disk.id);
-        let index = netlink::connect(&disk.config(), &mark, &theirs)?;
-        let device = Device::serve(disk, index, &mark, ours.into_iter().map(Some))
+        let label = labels.label(&disk.id);
+        let index = netlink::connect(&disk.config(), &label, &theirs)?;
+        let device = Device::serve(disk, index, &label, ours.into_iter().map(Some))
             .inspect_err(|_| drop(netlink::disconnect(index)))?;
         // The default cuts large transfers into pieces of 128 KiB.
         let stated = disk.config().options.model.max_transfer;
@@ -149,15 +149,15 @@ impl Device {
     fn serve(
         disk: &Arc<Disk>,
         index: u32,
-        mark: &str,
+        label: &str,
         sockets: impl Iterator<Item = Option<Socket>>,
     ) -> Result<Device> {
         let queues = Queues::default();
         for socket in sockets {
             let (disk, alarm) = (disk.clone(), Alarm::for_changes_of(disk)?);
-            let (own_alarm, mark) = (alarm.clone(), mark.to_owned());
+            let (own_alarm, label) = (alarm.clone(), label.to_owned());
             let serve = move || {
-                keep_connected(&disk, index, &mark, socket, &own_alarm);
+                keep_connected(&disk, index, &label, socket, &own_alarm);
                 // The kernel announces no disconnection, and the links to the device have to go.
                 if !own_alarm.is_stopping() {
                     own_alarm.stop();
@@ -168,18 +168,18 @@ impl Device {
         }
         Ok(Device {
             index,
-            mark: mark.to_owned(),
+            label: label.to_owned(),
             sockets: queues,
         })
     }
 }
 
 /// Returns when the device has been disconnected, by us or by anyone.
-fn keep_connected(disk: &Disk, index: u32, mark: &str, mut socket: Option<Socket>, alarm: &Alarm) {
-    while !alarm.is_stopping() && bears(index, mark) {
+fn keep_connected(disk: &Disk, index: u32, label: &str, mut socket: Option<Socket>, alarm: &Alarm) {
+    while !alarm.is_stopping() && bears(index, label) {
         let reconnect = || {
             socket_pair()
-                .and_then(|(ours, theirs)| netlink::reconnect(index, mark, theirs).map(|()| ours))
+                .and_then(|(ours, theirs)| netlink::reconnect(index, label, theirs).map(|()| ours))
         };
         let Ok(socket) = socket.take().map_or_else(reconnect, Ok) else {
             return;
@@ -218,13 +218,13 @@ impl Path for Device {
     }
 
     fn is_gone(&self) -> bool {
-        self.sockets.have_ended() || !bears(self.index, &self.mark)
+        self.sockets.have_ended() || !bears(self.index, &self.label)
     }
 
     fn grow(&self, size: u64) -> Result<()> {
         Resize {
             index: self.index,
-            mark: self.mark.clone(),
+            label: self.label.clone(),
             size,
         }
         .run()
@@ -241,7 +241,7 @@ impl Path for Device {
     fn remove(&self) -> Result<()> {
         self.sockets.stop();
         // Its number may be another server's by now.
-        if bears(self.index, &self.mark) {
+        if bears(self.index, &self.label) {
             netlink::disconnect(self.index)?;
             let _ = set_timeout(self.index, KERNEL_DEFAULT_TIMEOUT);
         }

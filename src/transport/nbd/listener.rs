@@ -92,13 +92,17 @@ pub struct Listener {
 impl Listener {
     /// Keeps the next daemon from listening there.
     pub fn forget(disk: &Disk, address: &NbdAddress) {
-        disk.edit_regardless(|record| record.nbd_listeners.retain(|recorded| recorded != address));
+        disk.edit_regardless(|metadata| {
+            metadata
+                .nbd_listeners
+                .retain(|recorded| recorded != address)
+        });
     }
 
     /// Starts one that the next daemon starts too.
     pub fn create(disk: &Arc<Disk>, address: &NbdAddress) -> Result<Listener> {
         let listener = Listener::start(disk, address)?;
-        let recorded = disk.edit(|record| record.nbd_listeners.push(listener.address.clone()));
+        let recorded = disk.edit(|metadata| metadata.nbd_listeners.push(listener.address.clone()));
         recorded.inspect_err(|_| drop(listener.remove()))?;
         Ok(listener)
     }

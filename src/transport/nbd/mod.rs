@@ -15,6 +15,6 @@ mod transmission;
 mod wire;
 
 pub use client::Client;
-pub use device::{Device, marked};
+pub use device::{Device, labelled};
 pub use listener::Listener;
 pub use task::Resize;

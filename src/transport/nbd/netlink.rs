@@ -94,7 +94,7 @@ fn call(command: u8, attributes: impl IntoIterator<Item = Attribute>) -> Result<
 }
 
 /// Returns N of the free `/dev/nbdN` that the kernel has chosen.
-pub fn connect(config: &Config, mark: &str, sockets: &[Socket]) -> Result<u32> {
+pub fn connect(config: &Config, label: &str, sockets: &[Socket]) -> Result<u32> {
     let numbers = [
         (SIZE, config.size),
         (BLOCK_SIZE, config.block_size.into()),
@@ -109,31 +109,31 @@ pub fn connect(config: &Config, mark: &str, sockets: &[Socket]) -> Result<u32> {
     let attributes = numbers
         .into_iter()
         .map(|(kind, value)| attribute(kind, value))
-        .chain([attribute(BACKEND, mark), socket_list(sockets)]);
+        .chain([attribute(BACKEND, label), socket_list(sockets)]);
     call(CONNECT, attributes)
         .and_then(|index| index.context("the kernel names no device"))
         .context("cannot connect an NBD device")
 }
 
 /// Replaces one dead socket. If none is dead the kernel drops the new one.
-pub fn reconnect(index: u32, mark: &str, socket: Socket) -> Result<()> {
+pub fn reconnect(index: u32, label: &str, socket: Socket) -> Result<()> {
     call(
         RECONFIGURE,
         [
             attribute(INDEX, index),
-            attribute(BACKEND, mark),
+            attribute(BACKEND, label),
             socket_list(&[socket]),
         ],
     )
     .map(drop)
 }
 
-pub fn resize(index: u32, mark: &str, size: u64) -> Result<()> {
+pub fn resize(index: u32, label: &str, size: u64) -> Result<()> {
     call(
         RECONFIGURE,
         [
             attribute(INDEX, index),
-            attribute(BACKEND, mark),
+            attribute(BACKEND, label),
             attribute(SIZE, size),
         ],
     )

@@ -9,7 +9,7 @@ use crate::host::Helper;
 #[derive(Serialize, Deserialize)]
 pub struct Resize {
     pub index: u32,
-    pub mark: String,
+    pub label: String,
     pub size: u64,
 }
 
@@ -17,6 +17,6 @@ impl Helper for Resize {
     const NAME: &str = "nbd-resize";
 
     fn perform(self) -> Result<()> {
-        netlink::resize(self.index, &self.mark, self.size)
+        netlink::resize(self.index, &self.label, self.size)
     }
 }

@@ -74,9 +74,9 @@ pub fn port_groups(config: &Config, backstore: &Backstore) -> (u16, Vec<PortGrou
         return (0, vec![group(0, &own)]);
     }
     let port = |folder: &Path| alua::split_port(&file_name(folder)).1;
-    let all = lio::backstore::mark_of(&own).map_or_else(
+    let all = lio::backstore::label_of(&own).map_or_else(
         || vec![own.clone()],
-        |mark| lio::backstore::marked_with(&mark.id),
+        |label| lio::backstore::labelled_with(&label.id),
     );
     let mut groups: Vec<_> = all
         .iter()

@@ -17,7 +17,7 @@ pub struct Target {
     pub sense: [u8; SENSE_LEN],
     /// The ring has failed once, and answers NOT READY.
     has_failed: bool,
-    /// What the disk's record had when the unit last caught up with it.
+    /// What the disk's metadata had when the unit last caught up with it.
     recorded_settings: u32,
     recorded_tray: Tray,
     recorded_self_tests: Vec<SelfTest>,
@@ -106,18 +106,18 @@ impl Target {
                 .has_failed
                 .then_some(Sense::MANUAL_INTERVENTION_REQUIRED)),
         );
-        self.recorded_settings = state.record().scsi_settings;
+        self.recorded_settings = state.metadata().scsi_settings;
         self.unit
             .restore(Settings::from_bits(self.recorded_settings));
-        let record = state.record();
-        self.recorded_tray = record.tray;
-        self.unit.set_tray(record.tray);
-        self.unit.restore_self_tests(&record.self_tests);
+        let metadata = state.metadata();
+        self.recorded_tray = metadata.tray;
+        self.unit.set_tray(metadata.tray);
+        self.unit.restore_self_tests(&metadata.self_tests);
         self.recorded_self_tests = self.unit.self_tests().to_vec();
         self.unit.set_health(Health {
-            temperature: record.health.temperature,
-            predicts_failure: record.health.predict_failure,
-            fails_self_tests: record.health.fail_self_test,
+            temperature: metadata.health.temperature,
+            predicts_failure: metadata.health.predict_failure,
+            fails_self_tests: metadata.health.fail_self_test,
         });
         self.seen_revision = state.revision();
         self.plain_revision = if state.is_plain() {
@@ -143,16 +143,16 @@ impl Target {
             self.recorded_settings = settings;
             session
                 .exclusive()
-                .edit_regardless(|record| record.scsi_settings = settings);
+                .edit_regardless(|metadata| metadata.scsi_settings = settings);
         }
         let tray = self.unit.tray();
         if tray != self.recorded_tray {
             let before = std::mem::replace(&mut self.recorded_tray, tray);
-            session.exclusive().edit_regardless(|record| {
+            session.exclusive().edit_regardless(|metadata| {
                 if tray.ejected != before.ejected {
-                    record.tray.ejected = tray.ejected;
+                    metadata.tray.ejected = tray.ejected;
                 }
-                record.tray.locked = tray.locked;
+                metadata.tray.locked = tray.locked;
             });
         }
         if self.unit.self_tests() != self.recorded_self_tests {
@@ -160,7 +160,7 @@ impl Target {
             let tests = self.recorded_self_tests.clone();
             session
                 .exclusive()
-                .edit_regardless(|record| record.self_tests = tests);
+                .edit_regardless(|metadata| metadata.self_tests = tests);
         }
     }
 }

@@ -80,7 +80,7 @@ pub struct DeviceInfo {
     pub pad1: u32,
     pub flags: u64,
     /// The kernel keeps it for the server, and gives it no meaning.
-    pub mark: u64,
+    pub label: u64,
     pub rest: [u64; 3],
 }
 

@@ -105,7 +105,7 @@ impl Control {
     }
 
     /// A device with a queue for each CPU, not yet started.
-    pub fn add(&mut self, config: &Config, mark: u64) -> Result<DeviceInfo> {
+    pub fn add(&mut self, config: &Config, label: u64) -> Result<DeviceInfo> {
         let features = self.features();
         require!(
             features & FEATURES == FEATURES,
@@ -127,7 +127,7 @@ impl Control {
             max_transfer: max_transfer(config).next_multiple_of(DEFAULT_TRANSFER) as u32,
             number: ANY_NUMBER,
             flags: FEATURES | zoned | features & OPTIONAL_FEATURES,
-            mark,
+            label,
             ..DeviceInfo::default()
         };
         self.0

@@ -1,6 +1,6 @@
 //! A ublk device, from its creation or recovery to its removal.
 //!
-//! The kernel keeps the device, and its requests, while no daemon runs. A mark on the device says which
+//! The kernel keeps the device, and its requests, while no daemon runs. A label on the device says which
 //! disk it is a path to.
 
 use std::fs::File;
@@ -11,12 +11,12 @@ use anyhow::{Context, Result};
 
 use super::abi::{self, DeviceInfo};
 use super::control::Control;
-use super::mark::Mark;
+use super::label::Label;
 use super::task::Task;
 use super::worker::Worker;
 use crate::api::require;
 use crate::engine::Disk;
-use crate::host::{BlockDevice, Helper, Marks, entries, file_name};
+use crate::host::{BlockDevice, Helper, Labels, entries, file_name};
 use crate::transport::alarm::Alarm;
 use crate::transport::path::{self, Path};
 use crate::transport::thread::{Queues, spawn_queue};
@@ -37,13 +37,13 @@ fn block_device(number: u32) -> BlockDevice {
 
 pub struct Device {
     number: u32,
-    mark: u64,
+    label: u64,
     queues: Queues,
 }
 
 pub struct Abandoned(DeviceInfo);
 
-pub fn marked() -> Vec<Abandoned> {
+pub fn labelled() -> Vec<Abandoned> {
     let numbers: Vec<u32> = entries("/sys/class/ublk-char")
         .iter()
         .filter_map(|path| file_name(path).strip_prefix("ublkc")?.parse().ok())
@@ -55,7 +55,7 @@ pub fn marked() -> Vec<Abandoned> {
         .into_iter()
         .filter_map(|number| control.info(number).ok());
     devices
-        .filter(|info| Mark(info.mark).is_of_any_instance())
+        .filter(|info| Label(info.label).is_of_any_instance())
         .map(Abandoned)
         .collect()
 }
@@ -65,20 +65,20 @@ impl path::Abandoned for Abandoned {
         block_device(self.0.number)
     }
 
-    fn is_made_by(&self, marks: &Marks) -> bool {
-        Mark(self.0.mark).is_made_by(marks)
+    fn is_made_by(&self, labels: &Labels) -> bool {
+        Label(self.0.label).is_made_by(labels)
     }
 
     fn is_unserved(&self) -> bool {
         // Its number may be another device's by now.
         let now = Control::open().and_then(|mut control| control.info(self.0.number));
         now.is_ok_and(|now| {
-            now.mark == self.0.mark && matches!(now.state, abi::STATE_DEAD | abi::STATE_QUIESCED)
+            now.label == self.0.label && matches!(now.state, abi::STATE_DEAD | abi::STATE_QUIESCED)
         })
     }
 
     fn leads_to(&self, disk: &Disk) -> bool {
-        Mark(self.0.mark).leads_to(&disk.id) && self.0.state != abi::STATE_DEAD
+        Label(self.0.label).leads_to(&disk.id) && self.0.state != abi::STATE_DEAD
     }
 
     fn resume(&self, disk: &Arc<Disk>) -> Result<Arc<dyn Path>> {
@@ -92,7 +92,7 @@ impl path::Abandoned for Abandoned {
     fn remove(&self) -> Result<()> {
         Device {
             number: self.0.number,
-            mark: self.0.mark,
+            label: self.0.label,
             queues: Queues::default(),
         }
         .remove()
@@ -100,9 +100,9 @@ impl path::Abandoned for Abandoned {
 }
 
 impl Device {
-    pub fn create(marks: &Marks, disk: &Arc<Disk>) -> Result<Device> {
+    pub fn create(labels: &Labels, disk: &Arc<Disk>) -> Result<Device> {
         let mut control = Control::open()?;
-        let info = control.add(&disk.config(), Mark::new(marks, &disk.id).0)?;
+        let info = control.add(&disk.config(), Label::new(labels, &disk.id).0)?;
         let device =
             Device::serve(disk, &info).inspect_err(|_| drop(control.delete(info.number)))?;
         let started = Task::Start {
@@ -130,7 +130,7 @@ impl Device {
         let mut control = Control::open()?;
         let info = control.info(self.number);
         Ok(info
-            .is_ok_and(|info| info.mark == self.mark)
+            .is_ok_and(|info| info.label == self.label)
             .then_some(control))
     }
 
@@ -173,7 +173,7 @@ impl Device {
         starters.iter().try_for_each(|starter| starter.send(()))?;
         Ok(Device {
             number: info.number,
-            mark: info.mark,
+            label: info.label,
             queues,
         })
     }

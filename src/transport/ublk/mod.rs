@@ -3,7 +3,7 @@
 mod abi;
 mod control;
 mod device;
-mod mark;
+mod label;
 #[cfg(test)]
 pub mod mock;
 mod queue;
@@ -12,5 +12,5 @@ mod uring;
 mod worker;
 mod zones;
 
-pub use device::{Device, marked};
+pub use device::{Device, labelled};
 pub use task::Task;

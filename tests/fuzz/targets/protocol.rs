@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use tcmu_mem_fuzz::api::{Cache, Connection, Frame, Options, Request, Source};
 use tcmu_mem_fuzz::engine::testing::TestDisk;
-use tcmu_mem_fuzz::engine::{Config, Phase, Record, Storage};
+use tcmu_mem_fuzz::engine::{Config, Metadata, Phase, Storage};
 use tcmu_mem_fuzz::exercise;
 
 fn serve(connection: &mut Connection, request: Request) -> tcmu_mem_fuzz::api::Result<()> {
@@ -26,7 +26,7 @@ fn serve(connection: &mut Connection, request: Request) -> tcmu_mem_fuzz::api::R
                 _ => Config::of(&spec)?,
             };
             disk = Storage::new(test.folder.path(), 1 << 20)
-                .create(Record::new(config, Phase::Creating))?;
+                .create(Metadata::new(config, Phase::Creating))?;
             let len = loop {
                 match connection.receive_frame() {
                     Ok(Frame::Bytes(offset, bytes)) => disk.load(offset, bytes)?,
@@ -50,7 +50,7 @@ fn serve(connection: &mut Connection, request: Request) -> tcmu_mem_fuzz::api::R
     exercise(&disk);
     // Whatever the daemon stores, the next one can open.
     for found in Storage::new(test.folder.path(), 1 << 30).recover()? {
-        assert!(found.is_on_file(), "{:?}", found.record().phase);
+        assert!(found.is_on_file(), "{:?}", found.metadata().phase);
     }
     Ok(())
 }

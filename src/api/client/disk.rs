@@ -1,0 +1,157 @@
+//! A disk that a program holds.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::de::DeserializeOwned;
+
+use super::Client;
+use crate::api::error::{Error, ErrorKind, Result};
+use crate::api::protocol::Request;
+use crate::api::protocol::reports::RuleReport;
+use crate::api::spec::options::Origin;
+use crate::api::spec::power::{Cut, Keep};
+use crate::api::spec::rule::Rule;
+use crate::api::spec::{DiskOrSnapshot, DiskSpec};
+
+/// A disk that is removed when this is dropped, or when the process dies in any way.
+///
+/// Whatever is mounted or built on it then goes too, as with `tcmu-mem delete --force`.
+#[derive(Debug)]
+#[must_use = "the disk is removed when this is dropped"]
+pub struct Disk {
+    client: Client,
+    name: String,
+    paths: Vec<String>,
+    removed: bool,
+}
+
+fn unique_name() -> String {
+    static MADE: AtomicU64 = AtomicU64::new(0);
+    let number = MADE.fetch_add(1, Ordering::Relaxed);
+    format!("test-{}-{number}", std::process::id())
+}
+
+impl Client {
+    /// Makes a disk, and returns when its device is ready. It starts a daemon if none runs.
+    pub fn create(&self, mut spec: DiskSpec) -> Result<Disk> {
+        if spec.name.is_empty() {
+            spec.name = unique_name();
+        }
+        spec.options.from = spec.options.from.map(std::path::absolute).transpose()?;
+        (spec.owned, spec.options.origin) = (true, Some(Origin::Run));
+        spec.validate()?;
+        let name = spec.name.clone();
+        let request = Request::Create(Box::new(spec));
+        Ok(Disk {
+            paths: self.connect_or_start()?.ask_and_close(&request)?,
+            client: self.clone(),
+            name,
+            removed: false,
+        })
+    }
+}
+
+impl Disk {
+    /// The name that `tcmu-mem` commands know it by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its first device, such as `/dev/sdb`, or its URL.
+    ///
+    /// # Panics
+    /// If it was made with no path.
+    pub fn path(&self) -> &str {
+        self.paths
+            .first()
+            .expect("a disk that was made with a path")
+    }
+
+    /// The device or URL of each path that it was made with.
+    pub fn paths(&self) -> &[String] {
+        &self.paths
+    }
+
+    /// Between a daemon's crash and its successor there is none to connect to.
+    fn ask<T: DeserializeOwned>(&self, request: impl FnOnce(String) -> Request) -> Result<T> {
+        let request = request(self.name.clone());
+        request.validate()?;
+        self.client.connect_or_start()?.ask_and_close(&request)
+    }
+
+    /// Adds a fault rule, and returns its id. A read that the page cache can answer never meets it.
+    pub fn add_fault(&self, rule: Rule) -> Result<u64> {
+        self.ask(|name| Request::FaultAdd { name, rule })
+    }
+
+    /// How many commands the rule with this id has struck.
+    pub fn fault_hits(&self, id: u64) -> Result<u64> {
+        let rules: Vec<RuleReport> = self.ask(|name| Request::FaultList { name })?;
+        let rule = rules.iter().find(|rule| rule.id == id);
+        rule.map(|rule| rule.hits).ok_or_else(|| Error {
+            kind: ErrorKind::NotFound,
+            message: format!("{:?} has no rule {id}", self.name),
+        })
+    }
+
+    /// Removes every fault rule.
+    pub fn clear_faults(&self) -> Result<()> {
+        self.ask(|name| Request::FaultClear { name, id: None })
+    }
+
+    /// Freezes this instant as `NAME@TAG`.
+    pub fn snapshot(&self, tag: &str) -> Result<()> {
+        let tag = tag.to_owned();
+        self.ask(|name| Request::Snapshot { name, tag })
+    }
+
+    /// Returns the disk, which must not be mounted, to a snapshot.
+    pub fn rollback(&self, tag: &str) -> Result<()> {
+        let tag = tag.to_owned();
+        self.ask(|name| Request::Rollback { name, tag })
+    }
+
+    /// Loses every write that was not flushed, and leaves the disk off. It needs [`DiskSpec::volatile_cache`].
+    pub fn power_cut(&self) -> Result<()> {
+        let cut = Cut {
+            keep: Keep::None,
+            seed: 0,
+            after: None,
+        };
+        self.ask(|name| Request::PowerCut { name, cut })
+    }
+
+    /// Brings the disk back after a power cut. Unmount it first.
+    pub fn power_on(&self) -> Result<()> {
+        self.ask(|name| Request::PowerOn { name, force: false })
+    }
+
+    /// Grows the disk online.
+    pub fn resize(&self, size: u64) -> Result<()> {
+        self.ask(|name| Request::Resize { name, size })
+    }
+
+    /// Removes the disk now. Dropping it does the same, but can only print a failure.
+    pub fn remove(mut self) -> Result<()> {
+        self.removed = true;
+        self.delete()
+    }
+
+    fn delete(&self) -> Result<()> {
+        self.ask(|name| Request::Delete {
+            what: DiskOrSnapshot { name, tag: None },
+            force: true,
+        })
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        if !self.removed
+            && let Err(error) = self.delete()
+            && error.kind != ErrorKind::NotFound
+        {
+            (self.client.on_warning)(&format!("cannot remove {:?}: {error}", self.name));
+        }
+    }
+}

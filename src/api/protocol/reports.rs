@@ -1,0 +1,148 @@
+//! What the daemon reports. It is also what `--json` prints, so fields are never renamed or removed.
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::spec::device::DeviceOptions;
+use crate::api::spec::layout::PathState;
+use crate::api::spec::options::Cache;
+use crate::api::spec::rule::{Blocks, Effect, On};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    pub version: String,
+    pub disks: usize,
+    pub used: u64,
+    pub limit: u64,
+    /// Why targetcli does not show `user:mem`, if it does not.
+    pub bus_problem: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DiskReport {
+    pub name: String,
+    pub size: u64,
+    /// Memory that it refers to: `own` and `shared`.
+    pub used: u64,
+    pub own: u64,
+    pub shared: u64,
+    pub limit: Option<u64>,
+    /// Its first local device, or failing that its first URL.
+    pub device: Option<String>,
+    pub link: Option<String>,
+    pub paths: Vec<PathReport>,
+    /// `ready`, `loading`, `off`, `ejected` or `not-ready`.
+    pub state: String,
+    /// Why it is `not-ready`, or why some of its paths fail.
+    pub problem: Option<String>,
+    pub block_size: u32,
+    pub physical: u32,
+    pub serial: String,
+    pub vendor: String,
+    pub product: String,
+    pub wwid: String,
+    pub read_only: bool,
+    pub rotational: bool,
+    pub allow_erase: bool,
+    pub cache: Cache,
+    /// Memory that its log refers to. Some of that is in `shared` too.
+    #[serde(default)]
+    pub log_bytes: u64,
+    #[serde(default)]
+    pub persist: bool,
+    /// Its sizes and counts are null unless they were given.
+    #[serde(flatten)]
+    pub model: DeviceOptions,
+    /// An initiator has prevented the removal of its medium.
+    #[serde(default)]
+    pub locked: bool,
+    pub faults: usize,
+    pub snapshots: Vec<SnapshotReport>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PathReport {
+    pub via: String,
+    pub device: String,
+    /// `down`, or else its access state. Only SCSI paths have one.
+    #[serde(default)]
+    pub state: Option<PathState>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SnapshotReport {
+    pub name: String,
+    pub tag: String,
+    pub size: u64,
+    pub used: u64,
+    pub own: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StatsReport {
+    pub name: String,
+    pub size: u64,
+    pub used: u64,
+    #[serde(flatten)]
+    pub totals: Totals,
+}
+
+/// The reply that comes before a trace's frames.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TraceHeader {
+    pub name: String,
+    pub serial: String,
+    pub size: u64,
+    pub block_size: u32,
+}
+
+/// The reply that comes before an image's frames.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SaveHeader {
+    pub size: u64,
+    pub used: u64,
+}
+
+/// Microseconds from the start of a command's batch to its doorbell.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Latency {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub p999: f64,
+    pub max: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Totals {
+    pub commands: u64,
+    pub reads: u64,
+    pub writes: u64,
+    pub discards: u64,
+    pub flushes: u64,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    pub bytes_discarded: u64,
+    /// Reads, writes, discards and flushes that failed.
+    pub errors: u64,
+    /// Other commands that failed, as probes for features do.
+    pub refused: u64,
+    pub doorbells: u64,
+    pub commands_per_doorbell: f64,
+    pub latency_us: Latency,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RuleReport {
+    pub id: u64,
+    /// As `fault add` would take it.
+    pub rule: String,
+    pub kind: Effect,
+    pub on: On,
+    pub lba: Option<Blocks>,
+    /// Commands that matched it, struck or not.
+    pub seen: u64,
+    pub hits: u64,
+    /// Blocks of a bad sector that have not been rewritten.
+    pub bad_blocks: Option<u64>,
+}

@@ -1,0 +1,118 @@
+//! Making a disk for `create`, `clone` and `run`.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::faults;
+use super::paths;
+use crate::api::{Connection, DiskSpec, Source, human_size, require};
+use crate::daemon::disks::adoption;
+use crate::daemon::disks::loading;
+use crate::daemon::disks::owners;
+use crate::daemon::disks::removal;
+use crate::daemon::state::context::Daemon;
+use crate::daemon::state::entry::Entry;
+use crate::engine::{Config, Metadata, Phase, new_id};
+use crate::host::{Process, lio};
+
+/// Until it is complete it goes with the client, so that no failure leaves half a disk.
+fn unfinished(mut config: Config, client: Process) -> Result<Metadata> {
+    // A saved configuration does not load such a disk again.
+    if config.options.origin.is_some() {
+        config.options.forget_image();
+    }
+    config.options.to_cfgstring()?;
+    Ok(Metadata {
+        owner: Some(client),
+        ..Metadata::new(config, Phase::Creating)
+    })
+}
+
+fn begin(daemon: &Daemon, spec: &DiskSpec, client: Process) -> Result<Arc<Entry>> {
+    let name = &spec.name;
+    // targetcli may have deleted it a moment ago, with the announcement still on its way.
+    if let Ok(entry) = daemon.registry.get(name) {
+        adoption::settle_if_deleted(daemon, &entry);
+    }
+    daemon.registry.check_new(name)?;
+    require!(
+        !lio::backstore::is_taken(&daemon.labels.backstore_name(name)),
+        AlreadyExists,
+        "a backstore named {name:?} already exists; delete it with targetcli or choose another name"
+    );
+    let disk = match &spec.source {
+        Source::Clone(source) => {
+            let parent = daemon.registry.disk(&source.name)?;
+            let frozen = match &spec.point {
+                Some(point) => parent.freeze_at(point)?,
+                None => parent.freeze(source.tag.as_deref())?,
+            };
+            let metadata = unfinished(parent.config().of_clone(spec, frozen.size)?, client)?;
+            parent.make_clone(&frozen, new_id(), metadata)?
+        }
+        _ => daemon
+            .storage
+            .create(unfinished(Config::of(spec)?, client)?)?,
+    };
+    let entry = Entry::new(disk, &daemon.labels);
+    daemon
+        .registry
+        .add(&entry)
+        .inspect_err(|_| drop(daemon.storage.erase(&entry.disk)))?;
+    Ok(entry)
+}
+
+fn complete(
+    daemon: &Daemon,
+    connection: &mut Connection,
+    entry: &Entry,
+    spec: &DiskSpec,
+    client: Process,
+) -> Result<()> {
+    let disk = &entry.disk;
+    let image_len = match (&spec.source, spec.image_to_open()) {
+        (Source::Image(_), _) => {
+            connection.reply(Ok(()))?;
+            loading::receive_image(connection, disk)?
+        }
+        (_, Some(path)) => loading::read_image(path, spec.options.image, disk)?,
+        _ => 0,
+    };
+    if image_len > 0 && spec.block_size.is_none() && !spec.options.model.is_cdrom() {
+        disk.take_block_size_of_gpt()?;
+    }
+    disk.finish_loading(image_len)?;
+    let paths = paths::attach(daemon, connection, entry, &spec.transport, &spec.places())?;
+    // The rules come last, or the kernel's and udev's first look at the disk would meet them.
+    for rule in &spec.faults {
+        faults::add(connection, entry, rule.clone())?;
+    }
+    if spec.owned {
+        owners::watch(daemon, client)?;
+    } else {
+        disk.edit(|metadata| metadata.owner = None)?;
+    }
+    Ok(connection.reply(Ok(paths))?)
+}
+
+/// Replies with the disk's paths.
+pub fn create(
+    daemon: &Daemon,
+    connection: &mut Connection,
+    spec: &DiskSpec,
+    client: Process,
+) -> Result<()> {
+    let entry = begin(daemon, spec, client)?;
+    let created = complete(daemon, connection, &entry, spec, client);
+    if created.is_ok() {
+        log::info!(
+            "{}: new disk of {}",
+            spec.name,
+            human_size(entry.disk.config().size)
+        );
+    } else if let Err(error) = removal::remove_by_force(daemon, &[entry]) {
+        log::error!("{}: cannot remove it: {error:#}", spec.name);
+    }
+    created
+}

@@ -1,0 +1,170 @@
+//! Requests that replace a disk's bytes, send them, or watch them.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use scsi::Attention;
+
+use super::paths::DEVICE_TIMEOUT;
+use crate::api::{Connection, Frame, SaveHeader, TraceHeader, pack_trace, refuse};
+use crate::daemon::disks::loading::serve_hidden;
+use crate::daemon::state::entry::Entry;
+use crate::engine::{Disk, Trace, new_id};
+use crate::host::lio::Export;
+use crate::host::{BlockDevice, Uevents, Usage};
+use crate::image::{PIECE, can_send_from_file, send_from_file, widen};
+use crate::transport::tcmu::identity;
+
+const TRACE_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Replaces a disk's bytes such that no page cache keeps the old ones or writes them back.
+fn swap_contents(
+    connection: &mut Connection,
+    disk: &Disk,
+    devices: &[BlockDevice],
+    attention: Attention,
+    swap: impl FnOnce() -> crate::api::Result<()>,
+) -> Result<()> {
+    disk.while_draining(|| {
+        BlockDevice::drop_page_caches(devices.iter().flat_map(BlockDevice::stack))?;
+        anyhow::Ok(swap()?)
+    })?;
+    for device in devices {
+        BlockDevice::drop_page_caches(device.stack())?;
+        // Some devices can have no partitions, and refuse to look for any.
+        if device.reread_partitions().is_err() && !device.partitions().is_empty() {
+            let path = device.path();
+            connection.warn(format!(
+                "the kernel keeps the partitions that {path} had, since one is in use; end that, and run 'blockdev --rereadpt {path}'"
+            ));
+        }
+        Uevents::announce_change(device, Instant::now() + DEVICE_TIMEOUT)?;
+    }
+    // The kernel has collected the attention on our account, and whoever asks next should get it too.
+    if !devices.is_empty() {
+        disk.change(|state| state.raise(attention));
+    }
+    Ok(())
+}
+
+pub fn rollback(connection: &mut Connection, entry: &Entry, tag: &str) -> Result<()> {
+    let _lock = entry.lock()?;
+    let (disk, devices) = (&entry.disk, entry.local_devices(&Export::all()));
+    disk.freeze(Some(tag))?;
+    let (usage, name) = (Usage::now(), disk.name());
+    if let Some(user) = usage.mounted(&devices) {
+        refuse!(InUse, "cannot roll {name:?} back: {user}; unmount it first");
+    }
+    if let Some(user) = Usage::built_on(&devices) {
+        refuse!(
+            InUse,
+            "cannot roll {name:?} back: {user}, which would keep what it has read; deactivate that first"
+        );
+    }
+    swap_contents(connection, disk, &devices, Attention::MediumChanged, || {
+        disk.rollback(tag)
+    })
+}
+
+/// Returns whether the disk was off.
+pub fn power_on(connection: &mut Connection, entry: &Entry, force: bool) -> Result<bool> {
+    let disk = &entry.disk;
+    if !disk.disarm()? {
+        return Ok(false);
+    }
+    let _lock = entry.lock()?;
+    let devices = entry.local_devices(&Export::all());
+    if !force && let Some(user) = Usage::now().mounted(&devices) {
+        refuse!(
+            InUse,
+            "{:?} stays off: {user}, and would write what it remembers from before the cut; unmount it first, or add --force",
+            disk.name()
+        );
+    }
+    swap_contents(connection, disk, &devices, Attention::PowerOn, || {
+        disk.power_on()
+    })?;
+    Ok(true)
+}
+
+pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {
+    let frozen = disk.freeze(tag)?;
+    drop(disk);
+    let size = frozen.size;
+    connection.reply(Ok(SaveHeader {
+        size,
+        used: frozen.used_bytes(),
+    }))?;
+    widen(connection);
+    let (mut buffer, from_file) = (vec![0; PIECE], can_send_from_file(connection.protocol()));
+    let mut offset = 0;
+    while offset < size {
+        let near = frozen.data_extent(offset, (size - offset).min(PIECE as u64));
+        if near.mapped && from_file {
+            let (pool, ranges) = frozen.locate(offset, near.len as usize);
+            send_from_file(connection, offset, pool, &ranges)?;
+        } else if near.mapped {
+            let bytes = &mut buffer[..near.len as usize];
+            frozen.read(offset, bytes);
+            connection.send_frame(Frame::Bytes(offset, bytes))?;
+        }
+        offset += near.len;
+        if !near.mapped && offset < size && !frozen.extent(offset, 1).mapped {
+            offset += frozen.extent(offset, size - offset).len;
+        }
+    }
+    if from_file {
+        // The socket refers to the pages until the client has read them, which it says by closing its half.
+        connection.send_frame(Frame::Bytes(size, &[]))?;
+        io::copy(&mut connection.socket(), &mut io::sink())?;
+    }
+    // The memory is back by the time that the command returns.
+    frozen.release();
+    Ok(connection.send_frame(Frame::End(size))?)
+}
+
+/// Serves one instant until the client hangs up.
+pub fn export(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {
+    let frozen = disk.freeze(tag)?;
+    let header = SaveHeader {
+        size: frozen.size,
+        used: frozen.used_bytes(),
+    };
+    let hidden = disk.hidden_clone(new_id(), &frozen)?;
+    drop((disk, frozen));
+    let _client = serve_hidden(connection, header, &hidden)?;
+    io::copy(&mut connection.socket(), &mut io::sink())?;
+    Ok(())
+}
+
+pub fn trace(connection: &mut Connection, entry: &Entry, duration: Duration) -> Result<()> {
+    let (disk, config) = (&entry.disk, entry.disk.config());
+    let header = TraceHeader {
+        serial: identity(&config, entry.backstore().as_ref()).serial,
+        name: config.name,
+        size: config.size,
+        block_size: config.block_size,
+    };
+    let (trace, end) = (Arc::new(Trace::begin()), Instant::now() + duration);
+    let send = |connection: &mut Connection| {
+        let (commands, dropped) = trace.take();
+        connection
+            .send_frame(Frame::Bytes(dropped, &pack_trace(&commands)))
+            .map(|()| dropped)
+    };
+    disk.while_tracing(&trace, || {
+        connection.reply(Ok(&header))?;
+        while let Some(left) = end
+            .checked_duration_since(Instant::now())
+            .filter(|_| disk.is_on_file())
+        {
+            std::thread::sleep(left.min(TRACE_INTERVAL));
+            send(connection)?;
+        }
+        anyhow::Ok(())
+    })??;
+    let dropped = send(connection)?;
+    Ok(connection.send_frame(Frame::End(dropped))?)
+}

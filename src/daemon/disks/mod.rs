@@ -1,0 +1,9 @@
+//! How disks come and go, with their backstores, links and owners.
+
+pub mod adoption;
+pub mod links;
+pub mod loading;
+pub mod owners;
+pub mod prune;
+pub mod removal;
+pub mod rings;

@@ -1,0 +1,6 @@
+//! What the daemon's threads share.
+
+pub mod context;
+pub mod entry;
+pub mod events;
+pub mod registry;

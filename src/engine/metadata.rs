@@ -1,0 +1,57 @@
+//! What is stored about a disk beside its bytes. All of it outlives the daemon.
+
+use scsi::{SelfTest, Tray};
+
+use super::config::Config;
+use super::fault::Faults;
+use crate::api::{Health, NbdAddress};
+use crate::host::Process;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Phase {
+    /// A command is still filling it. After a restart nobody is, and it is removed.
+    Creating,
+    /// The daemon is reading its `from=` image. After a restart it begins again.
+    Loading,
+    Ready,
+    /// After a power cut.
+    Off,
+    /// It will never have data to serve, for this reason.
+    Failed(String),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Metadata {
+    pub config: Config,
+    pub phase: Phase,
+    /// A backstore leads to it, and it goes when that does.
+    pub has_backstore: bool,
+    /// It goes when this process does.
+    pub owner: Option<Process>,
+    /// What MODE SELECT has changed.
+    pub scsi_settings: u32,
+    pub tray: Tray,
+    pub health: Health,
+    /// Newest first.
+    pub self_tests: Vec<SelfTest>,
+    pub faults: Faults,
+    /// The kernel remembers every other path.
+    pub nbd_listeners: Vec<NbdAddress>,
+}
+
+impl Metadata {
+    pub fn new(config: Config, phase: Phase) -> Metadata {
+        Metadata {
+            config,
+            phase,
+            has_backstore: false,
+            owner: None,
+            scsi_settings: 0,
+            tray: Tray::default(),
+            health: Health::default(),
+            self_tests: Vec::new(),
+            faults: Faults::default(),
+            nbd_listeners: Vec::new(),
+        }
+    }
+}

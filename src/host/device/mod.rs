@@ -1,0 +1,11 @@
+//! Block devices: their nodes, links, events and users.
+
+pub mod access;
+pub mod block;
+pub mod links;
+pub mod nodes;
+pub mod release;
+pub mod task;
+pub mod uevent;
+pub mod usage;
+pub mod zones;

@@ -1,0 +1,172 @@
+//! Who is using a block device.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use crate::host::files::table;
+use crate::host::{BlockDevice, Helper, Task, entries, file_name, read_attribute};
+
+/// The machine's mounts and swap devices at one moment.
+pub struct Usage {
+    /// The device and the mount point of each, in the order of mounting.
+    mounts: Vec<(Option<u64>, PathBuf)>,
+    swaps: Vec<u64>,
+}
+
+fn device_number(path: &Path) -> Option<u64> {
+    // Looking at any other path could wait on a dead filesystem.
+    let metadata = path.starts_with("/dev").then(|| fs::metadata(path))?.ok()?;
+    metadata
+        .file_type()
+        .is_block_device()
+        .then(|| metadata.rdev())
+}
+
+impl Usage {
+    pub fn now() -> Usage {
+        // The source, not the mount's device number: btrfs gives its mounts numbers of their own.
+        let mount =
+            |fields: Vec<PathBuf>| Some((device_number(fields.first()?), fields.get(1)?.clone()));
+        Usage {
+            mounts: table(&fs::read("/proc/thread-self/mounts").unwrap_or_default())
+                .into_iter()
+                .filter_map(mount)
+                .collect(),
+            swaps: table(&fs::read("/proc/swaps").unwrap_or_default())
+                .iter()
+                .filter_map(|fields| device_number(fields.first()?))
+                .collect(),
+        }
+    }
+
+    /// The latest first.
+    pub fn mount_points(&self, devices: &[BlockDevice]) -> Vec<&Path> {
+        let numbers: Vec<_> = devices.iter().filter_map(BlockDevice::number).collect();
+        let ours = self
+            .mounts
+            .iter()
+            .rev()
+            .filter(|(number, _)| number.is_some_and(|number| numbers.contains(&number)));
+        ours.map(|(_, point)| point.as_path()).collect()
+    }
+
+    /// Whether the filesystem that shows at a mount point is on one of these devices.
+    pub(super) fn is_on_top(&self, point: &Path, devices: &[BlockDevice]) -> bool {
+        let top = self
+            .mounts
+            .iter()
+            .rev()
+            .find(|(_, other)| other == point)
+            .and_then(|(number, _)| *number);
+        top.is_some() && devices.iter().any(|device| device.number() == top)
+    }
+
+    pub fn is_swap(&self, device: &BlockDevice) -> bool {
+        device
+            .number()
+            .is_some_and(|number| self.swaps.contains(&number))
+    }
+
+    /// A device that is built on these and keeps state of its own about their bytes, as LVM, LUKS and md
+    /// do. A multipath map only passes requests on.
+    pub fn built_on(devices: &[BlockDevice]) -> Option<String> {
+        let passes_on = |layer: &BlockDevice| {
+            layer
+                .attribute("dm/uuid")
+                .is_some_and(|uuid| uuid.starts_with("mpath-"))
+        };
+        let layers: Vec<_> = devices.iter().flat_map(BlockDevice::stack).collect();
+        built_on(&layers, |holder| !passes_on(holder))
+    }
+
+    /// A filesystem or swap on these devices, or on one above them.
+    pub fn mounted(&self, devices: &[BlockDevice]) -> Option<String> {
+        let layers: Vec<_> = devices.iter().flat_map(BlockDevice::stack).collect();
+        let here = layers.iter().find_map(|layer| {
+            match self.mount_points(std::slice::from_ref(layer)).first() {
+                Some(point) => Some(format!("{} is mounted on {point:?}", layer.label())),
+                None => self
+                    .is_swap(layer)
+                    .then(|| format!("{} is in use as swap", layer.label())),
+            }
+        });
+        here.or_else(|| claimed(&layers))
+    }
+
+    /// Any use at all.
+    pub fn any(&self, devices: &[BlockDevice]) -> Option<String> {
+        let own: Vec<_> = devices
+            .iter()
+            .flat_map(BlockDevice::with_partitions)
+            .collect();
+        self.mounted(devices)
+            .or_else(|| built_on(&own, |_| true))
+            .or_else(|| opener(&own))
+    }
+}
+
+fn built_on(devices: &[BlockDevice], counts: impl Fn(&BlockDevice) -> bool) -> Option<String> {
+    devices.iter().find_map(|device| {
+        let held = device
+            .holders()
+            .into_iter()
+            .find(&counts)
+            .map(|holder| format!("part of {}", holder.label()));
+        let looped = || {
+            Some(format!(
+                "behind {}",
+                loop_devices_on(device).first()?.path()
+            ))
+        };
+        Some(format!("{} is {}", device.label(), held.or_else(looped)?))
+    })
+}
+
+/// Whether something other than a device above it has one of these to itself. Only an open can tell, and
+/// that may wait for the disk.
+fn claimed(devices: &[BlockDevice]) -> Option<String> {
+    let tops = devices.iter().filter(|device| {
+        device
+            .stack()
+            .iter()
+            .all(|layer| layer.holders().is_empty())
+    });
+    let tops: Vec<_> = tops
+        .map(|device| (device.path().into(), device.label()))
+        .collect();
+    (!tops.is_empty())
+        .then(|| Task::RequireUnclaimed(tops).run().err())
+        .flatten()
+        .map(|error| error.to_string())
+}
+
+pub(super) fn loop_devices_on(device: &BlockDevice) -> Vec<BlockDevice> {
+    let all = entries("/sys/block")
+        .into_iter()
+        .map(|path| BlockDevice(file_name(&path)));
+    all.filter(|other| {
+        other.0.starts_with("loop") && other.attribute("loop/backing_file") == Some(device.path())
+    })
+    .collect()
+}
+
+fn opener(devices: &[BlockDevice]) -> Option<String> {
+    let paths: Vec<PathBuf> = devices.iter().map(|device| device.path().into()).collect();
+    entries("/proc").iter().find_map(|process| {
+        let pid: u32 = file_name(process)
+            .parse()
+            .ok()
+            .filter(|&pid| pid != std::process::id())?;
+        let path = entries(process.join("fd"))
+            .iter()
+            .filter_map(|link| fs::read_link(link).ok())
+            .find(|path| paths.contains(path))?;
+        // udev looks at a device for a moment after every write to it.
+        let name = read_attribute(process.join("comm")).filter(|name| !name.contains("udev"))?;
+        Some(format!(
+            "{} is open in {name:?} (pid {pid})",
+            path.display()
+        ))
+    })
+}

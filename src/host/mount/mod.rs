@@ -1,0 +1,5 @@
+//! Filesystems, and the namespaces that they are mounted in.
+
+pub mod filesystem;
+pub mod namespaces;
+pub mod own_namespace;
