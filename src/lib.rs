@@ -42,6 +42,9 @@ pub mod image;
 #[cfg(feature = "program")]
 #[doc(hidden)]
 pub mod transport;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod vm;
 
 #[doc(inline)]
 pub use api::{Client, Disk, DiskSpec, Error, ErrorKind, Result, Rule, Via};

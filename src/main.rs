@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use tcmu_mem::host::{self, Helper};
 use tcmu_mem::transport::{nbd, ublk};
-use tcmu_mem::{api, cli, daemon};
+use tcmu_mem::{api, cli, daemon, vm};
 
 fn help(name: &OsStr, task: &OsStr) -> Result<()> {
     cli::print_errors_as_json();
@@ -28,6 +28,8 @@ fn main() -> ExitCode {
     cli::exit_status(match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
         [first, name, task] if first == host::HELPER_ARGUMENT => help(name, task).map(done),
         [first] if first == api::LAUNCH_ARGUMENT => daemon::launch().map(done),
+        [first] if first == vm::INIT_ARGUMENT => vm::init().map(done),
+        arguments if vm::is_modprobe() => vm::modprobe(arguments).map(done),
         _ => cli::main(&cli::InProcess {
             serve: daemon::serve,
             prune: daemon::prune,

@@ -64,6 +64,9 @@ pub enum Command {
     /// Run a command with throw-away disks in $DISK, $DISKS and $DISK_NAME
     #[command(group(ArgGroup::new("contents").args(["size", "from", "clone", "scsi_debug"]).multiple(true).required(true)))]
     Run(RunArgs),
+    /// Run a command as root in a throw-away virtual machine that sees this machine's files
+    #[command(after_help = super::vm::HELP)]
+    Vm(super::vm::VmArgs),
     /// Show the disks and their snapshots
     List {
         #[arg(long, help = JSON)]

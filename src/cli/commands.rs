@@ -35,6 +35,7 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
     match command {
         Command::Run(arguments) => return run::run(arguments),
         Command::Crash(arguments) => return crash::crash(*arguments),
+        Command::Vm(arguments) => return Ok(super::vm::run(arguments)),
         Command::Doctor {
             json,
             bus_policy: false,

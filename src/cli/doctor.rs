@@ -10,8 +10,9 @@ use serde::Serialize;
 
 use super::connect::client;
 use super::output::{print_json, print_lines};
-use crate::api::{Instance, PROTOCOL, Request, Status, human_size};
+use crate::api::{Error, ErrorKind, Instance, PROTOCOL, Request, Status, human_size};
 use crate::host::{self, BUS_POLICY_FILE, can_load, entries, kernel_release, read_attribute};
+use crate::vm;
 
 const POLICY_FOLDERS: [&str; 2] = ["/etc/dbus-1/system.d", "/usr/share/dbus-1/system.d"];
 const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
@@ -19,6 +20,19 @@ const CAP_SYS_MODULE: u32 = 16;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_MKNOD: u32 = 27;
 const MORE_MODULES: &str = "install the kernel's extra modules (linux-modules-extra on Ubuntu), or boot a distribution's stock kernel";
+/// Follows the remedy for a lack of root or of a module.
+pub const USE_VM: &str = "; or add --vm to run or crash, or use 'tcmu-mem vm'";
+/// The checks whose lack a virtual machine makes up for.
+const CURED_BY_VM: [&str; 8] = [
+    "permissions",
+    "kernel",
+    "target_core_user",
+    "tcm_loop",
+    "iscsi_target_mod",
+    "ublk_drv",
+    "nbd",
+    "mounts",
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -96,7 +110,14 @@ fn module(name: &str, purpose: &str, lack: Outcome) -> Check {
 fn ublk() -> Check {
     // 1 leaves it to those with CAP_SYS_ADMIN, whom ublk needs anyway.
     let disabled = read_attribute("/proc/sys/kernel/io_uring_disabled").as_deref() == Some("2");
+    let release = kernel_release();
     module("ublk_drv", "--via ublk", Outcome::Warning)
+        .unless(
+            !host::ublk_oopses(&release),
+            Outcome::Warning,
+            format!("--via ublk may oops {release} and hang, as it does 6.18.4, 6.18.5 and some 6.17 builds for Azure"),
+            "use another transport or kernel",
+        )
         .unless(
             !disabled,
             Outcome::Warning,
@@ -163,6 +184,36 @@ fn kernel() -> Check {
         format!("{release} lacks TCMU settings that 'create' uses"),
         "boot 6.1 or later",
     )
+}
+
+fn virtual_machine() -> Check {
+    match vm::find_qemu() {
+        Ok(_) if vm::has_kvm() => Check::ok("vm", "QEMU is there, with KVM"),
+        Ok(_) => Check::ok("vm", "QEMU is there; with no KVM, its CPU is emulated"),
+        Err(error) => Check::ok("vm", "").unless(
+            false,
+            Outcome::Warning,
+            "there is no QEMU, which only 'vm' and --vm need",
+            error.to_string(),
+        ),
+    }
+}
+
+/// Whether that is a refusal for lack of root or of a module. Root of a container gets the system's own words.
+pub fn is_cured_by_vm(error: &Error) -> bool {
+    let says = |words: &[&str]| words.iter().any(|word| error.message.contains(word));
+    match error.kind {
+        ErrorKind::PermissionDenied if says(&["run it with sudo"]) => true,
+        ErrorKind::Unsupported if says(&["extra modules"]) => true,
+        _ => {
+            says(&[
+                "cannot start the daemon",
+                "/sys/",
+                "configfs",
+                "cannot mount",
+            ]) && permissions().status == Outcome::Failed
+        }
+    }
 }
 
 fn permissions() -> Check {
@@ -314,7 +365,7 @@ pub fn examine(json: bool) -> Result<ExitCode> {
     } else {
         Outcome::Warning
     };
-    let checks = [
+    let mut checks = [
         permissions(),
         kernel(),
         module("target_core_user", "every SCSI disk (TCMU)", lack),
@@ -332,7 +383,15 @@ pub fn examine(json: bool) -> Result<ExitCode> {
         memory(running)?,
         daemon(&status),
         mounts(lack),
+        virtual_machine(),
     ];
+    for Check { check, remedy, .. } in &mut checks {
+        if let Some(remedy) = remedy
+            && CURED_BY_VM.contains(&check.as_str())
+        {
+            *remedy += USE_VM;
+        }
+    }
     if json {
         print_json(&checks)?;
     } else {

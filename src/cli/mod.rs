@@ -18,6 +18,7 @@ mod scsi_debug;
 mod stats;
 mod status;
 mod trace;
+mod vm;
 
 pub use commands::{InProcess, main};
 pub use status::{exit_status, print_errors_as_json};

@@ -3,8 +3,9 @@
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, FromArgMatches};
 
-use super::args::{Cli, TagArgs};
+use super::args::{self, Cli, TagArgs};
 use super::status::{BadUsage, print_errors_as_json};
+use super::vm;
 use crate::api::{DiskOrSnapshot, error, usage_line};
 
 /// What these print is not JSON, so they do not claim it.
@@ -15,7 +16,9 @@ fn with_conventions(command: Command) -> Command {
     let needs_json =
         !has_json && !command.has_subcommands() && !TEXT_ONLY.contains(&command.get_name());
     let json = Arg::new("json").long("json").action(ArgAction::SetTrue);
+    let vm = vm::flag(command.get_name());
     command
+        .args(vm)
         .mut_args(|arg| {
             let is_choice =
                 arg.get_action().takes_values() && !arg.get_possible_values().is_empty();
@@ -42,7 +45,10 @@ pub fn parse() -> Result<Cli, BadUsage> {
         if wants_json(&matches) {
             print_errors_as_json();
         }
-        Cli::from_arg_matches(&matches)
+        match vm::from_flag(&matches).map(args::Command::Vm) {
+            Some(command) => Ok(Cli { command }),
+            None => Cli::from_arg_matches(&matches),
+        }
     });
     parsed.map_err(|error| {
         if !error.use_stderr()

@@ -28,6 +28,9 @@ pub fn print_error(error: &anyhow::Error) {
     if error.is::<BadUsage>() {
         said.kind = ErrorKind::Invalid;
     }
+    if super::doctor::is_cured_by_vm(&said) {
+        said.message += super::doctor::USE_VM;
+    }
     if ERRORS_AS_JSON.load(Relaxed) {
         said.message = shorten(&said.message);
         let _ = writeln!(std::io::stderr(), "{}", serde_json::json!(said));

@@ -36,3 +36,25 @@ pub fn kernel_version() -> (u32, u32) {
         .map(|number| number.parse().unwrap_or(0));
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
+
+/// Whether that release is known to oops, and never answer, when a ublk device is added.
+pub fn ublk_oopses(release: &str) -> bool {
+    let version = release.split(|letter: char| letter != '.' && !letter.is_ascii_digit());
+    match version.take(1).collect::<String>().as_str() {
+        "6.18.4" | "6.18.5" => true,
+        // It is not known which of these builds have the fix.
+        "6.17.0" => release.contains("-azure"),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_kernels_whose_ublk_oopses_are_named() {
+        let broken = ["6.18.4", "6.18.5-arch1-1", "6.17.0-1015-azure"];
+        let sound = ["6.18.6", "6.18.45", "6.17.0-8-generic", "6.8.0-1052-azure"];
+        assert!(broken.into_iter().all(super::ublk_oopses));
+        assert!(!sound.into_iter().any(super::ublk_oopses));
+    }
+}

@@ -25,7 +25,9 @@ pub use files::{entries, file_name, is_same_file, read_attribute, write_attribut
 pub use instance::folder;
 pub use instance::labels::{Label, Labels, TAG_DIGITS};
 pub use instance::runtime;
-pub use machine::{dev_is_devtmpfs, kernel_release, kernel_version, random_hex, total_memory};
+pub use machine::{
+    dev_is_devtmpfs, kernel_release, kernel_version, random_hex, total_memory, ublk_oopses,
+};
 pub use modules::{can_load, load_module, system_tool};
 pub use mount::filesystem::{Filesystem, file_extents, files_under};
 pub use mount::namespaces::hold_mount_namespace;

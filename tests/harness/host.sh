@@ -18,6 +18,8 @@ print_help() {
 
 # The guest's kernels, oldest first. The last is the newest of Debian's backports.
 kernels=(6.1 6.12 backports)
+# Those of the emulated arm64 guest, with pages of 4 and 16 KiB.
+kernels+=(arm64 arm64-16k)
 
 check_kernel() { # NAME
   [[ " ${kernels[*]} " == *" $1 "* && $1 != *' '* ]] || misuse "the kernels are ${kernels[*]}, not '$1'"
@@ -59,6 +61,9 @@ package_of() { # MANAGER TOOL
   case $1:$2 in
     zypper:qemu-system-x86_64) echo qemu-x86 ;;
     *:qemu-system-x86_64) echo qemu-system-x86 ;;
+    apt-get:qemu-system-aarch64) echo qemu-system-arm ;;
+    apt-get:aarch64-linux-gnu-gcc) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
+    apt-get:udevadm) echo udev ;;
     dnf:*/debian-archive-keyring.gpg) echo debian-keyring ;;
     *:*/debian-archive-keyring.gpg) echo debian-archive-keyring ;;
     apt-get:qemu-io) echo qemu-utils ;;
@@ -139,6 +144,34 @@ need_tools() { # TOOL...
   for tool in "${missing[@]}"; do have_tool "$tool" || still+=("$tool"); done
   ((${#still[@]} == 0)) || die "could not install ${still[*]}; install that and try again"
 }
+
+# Prints a folder with the files of the tools that are missing, laid out as under /. Installing them would start
+# their services. apt gets lists of its own, so this needs no root.
+unpack_tools() ( # TOOL...
+  local tool package packages=() cache=${XDG_CACHE_HOME:-$HOME/.cache}/tcmu-mem folder apt
+  for tool; do have_tool "$tool" || read -ra packages <<<"${packages[*]} $(package_of apt-get "$tool")"; done
+  # What is missing of their dependencies changes with what is installed.
+  folder=$cache/unpacked-$(cat - /var/lib/dpkg/status <<<"${packages[*]}" 2>/dev/null | cksum | cut -d' ' -f1)
+  mkdir -p "$cache" && exec 9>"$cache/unpacked.lock" && flock 9 || exit
+  if [[ ! -d $folder ]]; then
+    rm -rf "$folder.new"
+    mkdir -p "$folder.new"/{usr/{bin,sbin,lib},etc,apt/{lists,archives}/partial} && cd "$folder.new" || exit
+    ln -s usr/{bin,sbin,lib} .
+    if ((${#packages[@]})); then
+      have_tool apt-get || die "install $*, and try again"
+      echo "${0##*/}: unpacking ${packages[*]} into $cache" >&2
+      echo '#clear APT::Update; APT::Sandbox::User "root"; Debug::NoLocking "true";' >apt/settings
+      apt=(apt-get -qq -c apt/settings -o "Dir::State::Lists=$PWD/apt/lists" -o "Dir::Cache=$PWD/apt")
+      "${apt[@]}" update >&2 || true
+      "${apt[@]}" install --download-only --no-install-recommends "${packages[@]}" >&2 || exit
+      for package in apt/archives/*.deb; do
+        dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink --no-same-owner || exit
+      done
+    fi
+    rm -r apt && mv "$folder.new" "$folder" || exit
+  fi
+  echo "$folder"
+)
 
 # Leaves a cargo on PATH that is at least as new as the manifest's rust-version.
 need_rust() { # REPOSITORY
