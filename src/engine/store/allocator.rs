@@ -8,7 +8,7 @@ use std::sync::{Arc, MutexGuard};
 
 use scsi::StoreError;
 
-use super::garbage::{DeadNode, Garbage, drop_reference};
+use super::garbage::{DeadNode, Garbage, drop_reference, split_kernel_pages};
 use super::mapping::{HUGE_PAGES, ZEROS};
 use super::pool::{Pool, Punched};
 use super::{HOLE, Page};
@@ -205,9 +205,10 @@ impl<'a> Allocator<'a> {
         }
     }
 
-    fn add_hole(&mut self, Range { mut start, mut end }: Range<Page>) {
+    /// Returns the hole that they have become a part of.
+    fn add_hole(&mut self, Range { mut start, mut end }: Range<Page>) -> Range<Page> {
         if start == end {
-            return;
+            return start..end;
         }
         if let Some((&before, _)) = self
             .free
@@ -220,6 +221,15 @@ impl<'a> Allocator<'a> {
         }
         end = self.free.holes.remove(&end).unwrap_or(end);
         self.free.holes.insert(start, end);
+        start..end
+    }
+
+    /// A kernel with larger pages has only zeroed the ends of what was punched. Here no hole can be taken meanwhile.
+    fn add_punched(&mut self, pages: Range<Page>) {
+        let hole = self.add_hole(pages.clone());
+        for whole in split_kernel_pages(&pages, &hole) {
+            self.pool.punch(&whole);
+        }
     }
 
     /// Gives back unreferenced pages that were found when the pool was opened.
@@ -251,7 +261,7 @@ impl<'a> Allocator<'a> {
     /// Takes back garbage, of which `counted` pages were still in use. What the kernel has `kept` is offered to
     /// it again in the next collection.
     pub fn take_back(mut self, holes: Vec<Range<Page>>, kept: Vec<Page>, counted: u64) {
-        holes.into_iter().for_each(|hole| self.add_hole(hole));
+        holes.into_iter().for_each(|hole| self.add_punched(hole));
         self.free.trimming |= !kept.is_empty();
         self.free.recycled.extend(kept);
         self.free.in_use -= counted;

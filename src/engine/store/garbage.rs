@@ -10,9 +10,11 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use nix::unistd::{SysconfVar, sysconf};
+
 use super::mapping::{HUGE_PAGES, Mapping};
 use super::pool::{Pool, Punched};
-use super::{Budget, HOLE, Page, lock};
+use super::{Budget, HOLE, PAGE_SIZE, Page, lock};
 
 /// Pages that are freed within this time of each other share their system calls, or are used again first.
 const DELAY: Duration = Duration::from_millis(100);
@@ -73,6 +75,23 @@ fn runs_of(mut pages: Vec<Page>) -> Vec<Range<Page>> {
     pages.sort_unstable();
     let runs = pages.chunk_by(|page, next| page + 1 == *next);
     runs.map(|run| run[0]..run[0] + run.len() as Page).collect()
+}
+
+/// The kernel's pages at the ends of a punched run that it has not freed, and that lie wholly in this hole.
+pub fn split_kernel_pages(run: &Range<Page>, hole: &Range<Page>) -> Vec<Range<Page>> {
+    let bytes = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(0);
+    ends_within(run, hole, (bytes as u64 / PAGE_SIZE).max(1) as Page)
+}
+
+fn ends_within(run: &Range<Page>, hole: &Range<Page>, len: Page) -> Vec<Range<Page>> {
+    let mut ends: Vec<_> = [run.start, run.end]
+        .into_iter()
+        .filter(|edge| edge % len != 0)
+        .map(|edge| edge - edge % len..edge.next_multiple_of(len))
+        .filter(|page| hole.start <= page.start && page.end <= hole.end)
+        .collect();
+    ends.dedup();
+    ends
 }
 
 fn collect_from(pool: &Arc<Pool>) {
@@ -183,5 +202,20 @@ impl Drop for CollectorThread {
         lock(&self.budget.collector.waiting).stopping = true;
         self.budget.collector.changed.notify_one();
         self.thread.take().map(JoinHandle::join);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ends_within;
+
+    #[test]
+    fn a_larger_page_is_freed_only_when_all_of_it_is_a_hole() {
+        assert_eq!(ends_within(&(5..11), &(4..12), 4), [4..8, 8..12]);
+        assert_eq!(ends_within(&(17..18), &(1..40), 16), vec![16..32; 1]);
+        assert_eq!(ends_within(&(5..11), &(5..12), 4), vec![8..12; 1]);
+        assert!(ends_within(&(5..6), &(4..7), 4).is_empty());
+        assert!(ends_within(&(4..8), &(1..20), 4).is_empty());
+        assert!(ends_within(&(5..6), &(1..20), 1).is_empty());
     }
 }
