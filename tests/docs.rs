@@ -8,7 +8,7 @@ type Test = (&'static str, &'static str);
 /// The page, the heading, and a test for each block under it.
 #[rustfmt::skip]
 const RUN_BY: &[(&str, &str, &[Test])] = &[
-    ("README.md", "tcmu-mem", &[("guest/manual/readme.sh", "test_the_first_screen"), ("guest/manual/demo.sh", "test_the_demo_has_shown_its_disk")]),
+    ("README.md", "tcmu-mem", &[("guest/manual/readme.sh", "test_the_first_screen"), ("host/vm.sh", "test_the_demo_shows_its_disk")]),
     ("README.md", "Install", &[("guest/manual/package.sh", "README.md Install"), ("guest/manual/git_install.sh", "README.md Install 2")]),
     ("README.md", "A tour", &[("guest/manual/readme.sh", "'A tour'")]),
     ("README.md", "Without root", &[("unprivileged/main.rs", "## Without root")]),
@@ -18,7 +18,7 @@ const RUN_BY: &[(&str, &str, &[Test])] = &[
     ("docs/recipes.md", "A shell fixture", &[("guest/manual/recipes.sh", "'A shell fixture'")]),
     ("docs/recipes.md", "A CI job", &[("guest/manual/recipes.sh", "'A CI job'")]),
     ("docs/recipes.md", "A CI job in a container", &[("guest/manual/recipes.sh", "'A CI job in a container'")]),
-    ("docs/recipes.md", "GitHub Actions", &[("guest/manual/recipes.sh", "test_github_actions_steps")]),
+    ("docs/recipes.md", "GitHub Actions", &[("guest/manual/recipes.sh", "test_github_actions_steps"), ("host/vm.sh", "test_the_github_recipes_last_step")]),
     ("docs/recipes.md", "Multipath failover", &[("guest/manual/recipes.sh", "'Multipath failover'")]),
     ("docs/recipes.md", "A QEMU guest", &[("guest/manual/recipes.sh", "'A QEMU guest'")]),
     ("docs/recipes.md", "One volume from the memory of several machines", &[("guest/manual/recipes.sh", "\"$heading\" 1"), ("guest/manual/recipes.sh", "\"$heading\" 2")]),

@@ -11,8 +11,7 @@ from typing import cast
 
 from . import chart, machines, report
 from .catalog import COMPARISONS, JOBS, MAIN_JOBS, OURS, SUBJECTS
-from .native import NATIVE
-from .parts import COSTS
+from .parts import COSTS, NATIVE
 from .plan import Plan, Results, Variant, variant_subject
 from .system import PROJECT, Failure, say
 
@@ -21,8 +20,8 @@ SECONDS = {"icount": 0.2, "wall": 1.5}
 NATIVE_SECONDS = 2.0
 ABOUT = """\
 Measures tcmu-mem beside its peers: on this machine if its kernel has TCMU, else in a guest, where it counts
-instructions (icount) as well as the wall clock. The parts server and images always run on this machine, and need no
-root. Prints tables, and writes results.json, results.md and chart.svg.
+instructions (icount) as well as the wall clock. The parts server, images and boot always run on this machine.
+Prints tables, and writes results.json, results.md and chart.svg.
 
   perf/run                                         everything
   perf/run peers restart                           some parts

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from .catalog import COMPARISONS, Comparison
 from .compare import compare
-from .native import NATIVE, Host
-from .parts import COSTS
+from .native import Host
+from .parts import COSTS, NATIVE
 from .plan import Plan, Results
 from .profile import profile
 from .rig import Rig

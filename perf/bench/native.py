@@ -214,6 +214,3 @@ def images(host: Host, plan: Plan) -> Iterator[Cost]:
             cpu = {subject: [turn.server + turn.commands for turn in turns] for subject, turns in times.items()}
             yield from compared(plan, f"{name}, wall clock", wall, 0.9)
             yield from compared(plan, f"{name}, CPU time", cpu, 0.9)
-
-
-NATIVE: dict[str, Callable[[Host, Plan], Iterator[Cost]]] = {"server": server, "images": images}

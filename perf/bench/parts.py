@@ -1,8 +1,8 @@
-"""The parts that measure costs on a machine with TCMU, each with the measure that suits it in a guest."""
+"""The parts that measure costs: on a machine with TCMU, with the measure that suits each in a guest, or natively."""
 
 from collections.abc import Callable, Iterator
 
-from . import costs, crash, freeing, life
+from . import boot, costs, crash, freeing, life, native
 from .plan import Cost, Plan
 from .rig import Rig
 
@@ -16,4 +16,9 @@ COSTS: dict[str, tuple[Callable[[Rig, Plan], Iterator[Cost]], str]] = {
     "growth": (freeing.growth, "icount"),
     "crash": (crash.crash_costs, "icount"),
     "life": (life.life, "icount"),
+}
+NATIVE: dict[str, Callable[[native.Host, Plan], Iterator[Cost]]] = {
+    "server": native.server,
+    "images": native.images,
+    "boot": boot.boot,
 }

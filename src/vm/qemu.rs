@@ -29,6 +29,11 @@ const MOST_DEFAULT_CPUS: usize = 4;
 const KERNEL_OPTIONS: &str = "quiet panic=-1 oops=panic mitigations=off nokaslr cryptomgr.notests \
     init_on_alloc=0 audit=0 selinux=0 apparmor=0 nowatchdog rcupdate.rcu_expedited=1";
 
+/// Each saves an emulated x86 a tenth of a second or more: interpreting ACPI's interrupt links, patching out locks,
+/// searching for writable code, and testing the CPU's jitter.
+const EMULATED_X86_OPTIONS: &str =
+    "acpi=noirq noreplace-smp rodata=off initcall_blacklist=jent_mod_init";
+
 pub fn find_qemu() -> Result<PathBuf> {
     let package = match ARCH {
         "x86_64" => "qemu-system-x86",
@@ -68,20 +73,20 @@ fn kernel_command_line(kvm: bool) -> String {
     } else {
         " console=ttyAMA0"
     };
-    // An emulated CPU has the host's TSC, whose rate a guest on a busy host would measure badly.
-    if IS_X86
-        && !kvm
-        && let Some(bogomips) = cpu_info("bogomips").and_then(|text| text.parse::<f64>().ok())
-    {
-        line += &format!(" tsc=reliable tsc_early_khz={:.0}", bogomips * 500.0);
+    if IS_X86 && !kvm {
+        line += &format!(" {EMULATED_X86_OPTIONS}");
+        // An emulated CPU has the host's TSC, whose rate a guest on a busy host would measure badly.
+        if let Some(bogomips) = cpu_info("bogomips").and_then(|text| text.parse::<f64>().ok()) {
+            line += &format!(" tsc=reliable tsc_early_khz={:.0}", bogomips * 500.0);
+        }
     }
     format!("{line} -- {INIT_ARGUMENT}")
 }
 
 fn processor(kvm: bool) -> [&'static str; 6] {
     let (machine, emulated) = if IS_X86 {
-        // String instructions run a byte at a time under emulation, so the CPU does not advertise them.
-        ("pc", "max,la57=off,erms=off,fsrm=off")
+        // String instructions run a byte at a time under emulation, and SMAP is patched into every copy from a user.
+        ("pc", "max,la57=off,erms=off,fsrm=off,smap=off")
     } else {
         // It has every page size, and no pointer authentication, which is slow to emulate.
         ("virt,gic-version=max", "neoverse-n1")

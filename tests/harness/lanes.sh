@@ -30,7 +30,7 @@ unclaimed() { # KERNEL BOOT
 run_guest() { # LANE KERNEL BOOT
   local console=$run/console-$1 options=() program events word rest ready=0 limit=$boot_seconds
   local file='' name='' seconds verdict duration began
-  for program in "$run"/bin/*; do options+=(--bin "$program"); done
+  for program in "$run/bin$([[ $2 != arm64* ]] || echo -arm64)"/*; do options+=(--bin "$program"); done
   [[ $3 != systemd ]] || options+=(--systemd)
   [[ $3 != one-cpu ]] || options+=(--cpus 1)
   exec {events}< <(exec "$project/tests/vm" "${options[@]}" --kernel "$2" --dir "$run" --timeout 0 \
@@ -73,6 +73,7 @@ run_lane() { # LANE
   trap stop_guest EXIT
   # The other lanes take the small groups first, so that each of those is booted once.
   (($1 > 1)) || boots=({6.12,6.1,backports}' plain' {backports,6.1,6.12}' '{one-cpu,systemd})
+  boots+=(arm64{,-16k}' '{one-cpu,plain})
   for boot in "${boots[@]}"; do
     while [[ $(unclaimed "${boot% *}" "${boot#* }") ]] && ((failed_boots < 2)); do
       run_guest "$1" "${boot% *}" "${boot#* }" && continue

@@ -8,6 +8,7 @@ function refuse(why) {
 
 function runs_on(kernel) {
   if (only != "" && only != kernel) return 0
+  if ("arm64" in marks || kernel ~ /^arm64/) return "arm64" in marks && kernel ~ /^arm64/ && (long || only != "")
   if ("6.12" in marks || "6.1" in marks || "backports" in marks) return kernel in marks && (kernel != "backports" || long || only != "")
   if ("new" in marks && kernel == "6.1") return 0
   return kernel == "6.12" || only != "" || long || ("main" in marks && kernel == "6.1")
@@ -32,7 +33,7 @@ FNR == 1 {
 /^# marks:/ {
   for (i = 3; i <= NF; i++) {
     if ($i ~ /^timeout=[0-9]+$/) seconds = substr($i, 9) + 0
-    else if ($i ~ /^(main|long|systemd|one-cpu|spoils|new|6\.1|6\.12|backports)$/) marks[$i] = 1
+    else if ($i ~ /^(main|long|systemd|one-cpu|spoils|new|6\.1|6\.12|backports|arm64)$/) marks[$i] = 1
     else refuse("unknown mark " $i)
   }
 }
@@ -46,6 +47,8 @@ FNR == 1 {
     select("6.12")
     select("6.1")
     select("backports")
+    select("arm64")
+    select("arm64-16k")
   }
 }
 
