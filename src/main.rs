@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use tcmu_mem::host::{self, Helper};
-use tcmu_mem::transport::{nbd, ublk};
+use tcmu_mem::transport::DRIVERS;
 use tcmu_mem::{api, cli, daemon, vm};
 
 fn help(name: &OsStr, task: &OsStr) -> Result<()> {
@@ -16,10 +16,12 @@ fn help(name: &OsStr, task: &OsStr) -> Result<()> {
         Some(host::Task::NAME) => host::Task::main(task),
         Some(host::ForgetPointers::NAME) => host::ForgetPointers::main(task),
         Some(host::lio::LunLink::NAME) => host::lio::LunLink::main(task),
-        Some(ublk::Task::NAME) => ublk::Task::main(task),
-        Some(nbd::Resize::NAME) => nbd::Resize::main(task),
+
         Some(daemon::ReadImage::NAME) => daemon::ReadImage::main(task),
-        _ => bail!("there is no helper named {name:?}"),
+        other => match DRIVERS.iter().find_map(|driver| driver.help(other?, task)) {
+            Some(outcome) => outcome,
+            None => bail!("there is no helper named {name:?}"),
+        },
     }
 }
 

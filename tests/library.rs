@@ -117,3 +117,27 @@ fn a_disk_goes_when_its_process_is_killed() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_disk_whose_name_is_reused_leaves_the_new_one_alone() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (client, spec) = (client(folder.path()), || {
+        DiskSpec::new(1 << 20)
+            .name("d")
+            .listen(folder.path().join("d.sock"))
+    });
+    let old = client.create(spec())?;
+    let mut delete = Command::new(PROGRAM);
+    delete
+        .args(["delete", "d"])
+        .env("TCMU_MEM_DIR", folder.path().join("instance"));
+    assert!(delete.status()?.success());
+    let new = client.create(spec())?;
+    assert_eq!(
+        old.add_fault("error".parse()?).unwrap_err().kind,
+        ErrorKind::NotFound
+    );
+    drop(old);
+    assert!(io(&new, "write 0 4K"));
+    Ok(())
+}

@@ -128,6 +128,7 @@ impl Unit {
         store: &mut impl Store,
     ) -> Result<(), Sense> {
         let span = self.check_write(access, data)?;
+        self.prepare(span, true, true, store)?;
         if span.len > 0 {
             store.reserve(span.offset, span.len)?;
         }

@@ -114,6 +114,7 @@ impl Unit {
         if is_zero(block) {
             return self.discard(&[span], store);
         }
+        self.prepare(span, false, true, store)?;
         store.reserve(span.offset, span.len)?;
         let run = block.repeat(span.len.min(SCRATCH_BYTES as u64) as usize / block.len());
         for at in (0..span.len).step_by(SCRATCH_BYTES) {
@@ -130,6 +131,7 @@ impl Unit {
     fn discard(&self, spans: &[Span], store: &mut impl Store) -> Result<(), Sense> {
         let used_before = store.counters().used_bytes;
         for &span in spans {
+            self.prepare(span, false, false, store)?;
             let (mut offset, end) = (span.offset, span.offset + span.len);
             while offset < end {
                 if used_before.saturating_sub(store.counters().used_bytes) >= MAX_FREED_BYTES {

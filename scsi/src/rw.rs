@@ -38,6 +38,21 @@ impl Unit {
         require(data, span.len).map(|()| span)
     }
 
+    /// Begins a change, so that `settle` cannot fail once it has landed.
+    #[inline]
+    pub(crate) fn prepare(
+        &self,
+        span: Span,
+        fua: bool,
+        stores: bool,
+        store: &mut impl Store,
+    ) -> Result<(), Sense> {
+        if (fua | self.settings.current.write_through) && span.len > 0 {
+            store.reserve_persist(span.offset, span.len, stores)?;
+        }
+        Ok(())
+    }
+
     /// Ends a change: makes it durable if the command or the caching mode page asks for that.
     #[inline]
     pub(crate) fn settle(
@@ -92,6 +107,7 @@ impl Unit {
         if span.len == 0 {
             return Ok(());
         }
+        self.prepare(span, access.fua, true, store)?;
         let first = data.next(span.len as usize);
         let done = first.len() as u64;
         if done < span.len {

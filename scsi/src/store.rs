@@ -81,6 +81,17 @@ pub trait Store {
         Ok(())
     }
 
+    /// After `Ok`, `persist` of the range cannot fail with `NoSpace`. The unit calls it before a change that
+    /// it will persist: one that `stores` data, or else a discard.
+    fn reserve_persist(
+        &mut self,
+        _offset: u64,
+        _len: u64,
+        _stores: bool,
+    ) -> Result<(), StoreError> {
+        Ok(())
+    }
+
     /// Makes the range durable: called after a FUA write and before a FUA read.
     fn persist(&mut self, _offset: u64, _len: u64) -> Result<(), StoreError> {
         self.flush()

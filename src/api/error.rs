@@ -126,6 +126,13 @@ impl Error {
         error!(NotFound, "{name:?} has been deleted")
     }
 
+    pub fn being_made(name: &str) -> Error {
+        error!(
+            NotReady,
+            "{name:?} is still being made; wait until 'tcmu-mem list' shows it ready"
+        )
+    }
+
     pub fn needs_root() -> Error {
         error!(PermissionDenied, "this needs root; run it with sudo")
     }

@@ -22,18 +22,22 @@ pub use protocol::reports::{
 pub use protocol::trace::{Traced, pack_trace, unpack_trace};
 pub use protocol::{LoadStep, PROTOCOL, Request, mismatch};
 pub use spec::cfgstring::{CFGSTRING_HELP, SUBTYPE};
-pub use spec::device::{DeviceOptions, DeviceType, Discard};
-pub use spec::format::{Format, ImageOptions};
+pub use spec::device::{DeviceType, Discard};
+pub use spec::fault::{Effect, Fault, On};
+pub use spec::format::Format;
 pub use spec::health::{Health, HealthChange};
+pub use spec::inheritance::TurnedOff;
 pub use spec::layout::{Layout, PathState, Place};
-pub use spec::options::{Cache, Options, Origin, parse_serial};
+pub use spec::options::{Cache, DeviceOptions, ImageOptions, Options, Origin};
 pub use spec::power::{Cut, Keep};
-pub use spec::rule::{Blocks, Effect, On, Rule, longest_hold};
+pub use spec::rule::{Blocks, Rule, RuleArgs, longest_hold};
 pub use spec::settings::Settings;
 pub use spec::support::MAX_DIRECT_TRANSFER;
-pub use spec::transport::{IscsiAccess, NbdAddress, Transport, Via, parse_iqn, parse_portal};
+pub use spec::transport::{
+    DeviceOrigin, IscsiAccess, NbdAddress, Transport, Via, parse_iqn, parse_portal,
+};
 pub use spec::{DiskOrSnapshot, DiskSpec, Source};
 pub use values::{
-    check_block_size, human_size, one_line, parse_block_size, parse_choice, parse_name,
-    parse_seconds, parse_size, parse_timeout,
+    check_block_size, human_size, human_sizes, one_line, parse_block_size, parse_choice,
+    parse_name, parse_seconds, parse_serial, parse_size, parse_timeout,
 };

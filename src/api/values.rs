@@ -7,6 +7,10 @@ use clap::ValueEnum;
 use super::error::{Result, error, refuse, require};
 use super::limits::{MAX_DURATION, MAX_NAME_LEN, MAX_SIZE};
 
+/// The first page written takes four more for the tree above it.
+const LEAST_LIMIT: u64 = 64 << 10;
+const MOST_PHYSICAL: u64 = 1 << 20;
+
 pub fn parse_size(text: &str) -> Result<u64> {
     require!(
         !text.contains(','),
@@ -44,6 +48,13 @@ pub fn exact_size(bytes: u64) -> String {
     let power = (bytes.trailing_zeros() / 10).min(5) as usize * usize::from(bytes > 0);
     let unit = ["", "K", "M", "G", "T", "P"][power];
     format!("{}{unit}", bytes >> (10 * power))
+}
+
+/// Two sizes for a message that compares them, exact where rounding would make them look alike.
+pub fn human_sizes(one: u64, other: u64) -> (String, String) {
+    let is_hidden = one != other && human_size(one) == human_size(other);
+    let show = if is_hidden { exact_size } else { human_size };
+    (show(one), show(other))
 }
 
 pub fn parse_switch(value: Option<&str>) -> Result<bool> {
@@ -94,12 +105,11 @@ pub fn check_size(size: u64, block_size: u32) -> Result<u64> {
         Invalid,
         "a size of {size} bytes is less than one block; give at least {block_size}, or a unit, as in 512M"
     );
+    let (asked, most) = human_sizes(size, MAX_SIZE);
     require!(
         size <= MAX_SIZE,
         Invalid,
-        "a size of {} is too large; the most is {}",
-        human_size(size),
-        human_size(MAX_SIZE)
+        "a size of {asked} is too large; the most is {most}"
     );
     Ok(size - size % u64::from(block_size))
 }
@@ -167,6 +177,63 @@ pub fn parse_identity(text: &str, most: usize) -> Result<String> {
     Ok(text.to_owned())
 }
 
+pub fn parse_physical(text: &str) -> Result<u32> {
+    check_physical(parse_size(text)?)
+}
+
+pub fn check_physical(size: u64) -> Result<u32> {
+    require!(
+        size.is_power_of_two() && (512..=MOST_PHYSICAL).contains(&size),
+        Invalid,
+        "a physical block is a power of two from 512 to 1M"
+    );
+    Ok(size as u32)
+}
+
+pub fn parse_limit(text: &str) -> Result<u64> {
+    check_limit(parse_size(text)?)
+}
+
+pub fn check_limit(limit: u64) -> Result<u64> {
+    require!(
+        limit >= LEAST_LIMIT,
+        Invalid,
+        "a limit is at least {}",
+        human_size(LEAST_LIMIT)
+    );
+    Ok(limit)
+}
+
+pub fn parse_serial(text: &str) -> Result<String> {
+    parse_identity(text, 64)
+}
+
+pub fn parse_vendor(text: &str) -> Result<String> {
+    parse_identity(text, 8)
+}
+
+pub fn parse_product(text: &str) -> Result<String> {
+    parse_identity(text, 16)
+}
+
+pub fn parse_revision(text: &str) -> Result<String> {
+    parse_identity(text, 4)
+}
+
+pub fn parse_count(text: &str) -> Result<u64> {
+    let count = text.trim().parse::<u32>().map(u64::from);
+    count.map_err(|_| error!(Invalid, "write a whole number below 2^32"))
+}
+
+/// `none` is 0, as in SCSI's own fields.
+pub fn parse_size_or_none(text: &str) -> Result<u64> {
+    if text.eq_ignore_ascii_case("none") {
+        Ok(0)
+    } else {
+        parse_size(text)
+    }
+}
+
 /// Users' text may hold line ends and a terminal's escapes.
 pub fn one_line(text: &str) -> String {
     text.chars()
@@ -205,6 +272,15 @@ mod tests {
         assert_eq!(
             [0, 1000, 1536, 1 << 30, u64::MAX].map(human_size),
             ["0B", "1000B", "1.5K", "1G", "16E"]
+        );
+    }
+
+    #[test]
+    fn a_size_just_past_the_most_is_named_as_it_was_typed() {
+        let refusal = check_size(parse_size("1025T").unwrap(), 512).unwrap_err();
+        assert_eq!(
+            refusal.message,
+            "a size of 1025T is too large; the most is 1P"
         );
     }
 

@@ -11,8 +11,8 @@ use super::scsi_debug::ScsiDebug;
 use crate::api::limits::{MAX_NBD_SOCKETS, MAX_PATHS};
 use crate::api::{
     DiskOrSnapshot, Format, HealthChange, ImageOptions, Keep, Lost, NbdAddress, Options, PathState,
-    Rule, Settings, Via, parse_block_size, parse_iqn, parse_mark, parse_name, parse_portal,
-    parse_seconds, parse_size, parse_timeout,
+    Rule, RuleArgs, Settings, TurnedOff, Via, parse_block_size, parse_iqn, parse_mark, parse_name,
+    parse_portal, parse_seconds, parse_size, parse_timeout,
 };
 use crate::host::Filesystem;
 
@@ -110,7 +110,7 @@ pub enum Command {
     /// Freeze this moment as NAME@TAG
     Snapshot(TagArgs),
     /// Make a disk that shares another's memory until written, and print its device
-    #[command(mut_args(|arg| {
+    #[command(after_help = INHERITANCE, mut_args(|arg| {
         let is_for_images = ["from", "format", "allow_backing"].contains(&arg.get_id().as_str());
         arg.hide(is_for_images)
     }))]
@@ -240,6 +240,10 @@ pub enum Command {
     Manual { folder: PathBuf },
 }
 
+const INHERITANCE: &str = "\
+Inheritance:
+  A clone has its parent's options, but for --serial, --read-only, --persist and --record.
+  --no-OPTION, as in --no-rotational or --no-limit, leaves one more out.";
 const JSON: &str = "Print JSON";
 const DISK_AS_JSON: &str = "Print the disk as `list --json` gives it";
 
@@ -261,6 +265,8 @@ pub struct DiskArgs {
     pub block_size: Option<u32>,
     #[command(flatten)]
     pub options: Options,
+    #[command(flatten)]
+    pub turned_off: TurnedOff,
     /// Be the device that `modprobe scsi_debug PARAMETERS` gives; other flags win
     #[arg(long, value_name = "PARAMETERS", value_parser = ScsiDebug::parse)]
     pub scsi_debug: Option<ScsiDebug>,
@@ -331,7 +337,7 @@ pub enum FaultCommand {
     Add {
         name: String,
         #[command(flatten)]
-        rule: Rule,
+        rule: RuleArgs,
     },
     /// Show a disk's rules and their hits
     List {

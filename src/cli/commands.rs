@@ -67,17 +67,7 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
             name,
             transport,
             json,
-        } => {
-            let request = Request::Attach {
-                name: name.clone(),
-                transport: transport.describe()?,
-            };
-            list::paths(
-                std::slice::from_ref(&name),
-                create::with_nodes(ask(&request)?)?,
-                json,
-            )?
-        }
+        } => create::attach(name, transport.describe()?, json)?,
         Command::Prune { dry_run } => (in_process.prune)(dry_run, &mut |name| print_lines([name]))?,
         Command::Detach { name, device } => ask(&Request::Detach { name, device })?,
         Command::Path {
@@ -107,7 +97,7 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
         Command::Insert { name, from, image } => drive::insert(name, from.as_deref(), image)?,
         Command::Health { name, change, json } => drive::health(name, change, json)?,
         Command::Fault(FaultCommand::Add { name, rule }) => {
-            rule.validate().map_err(BadUsage)?;
+            let rule = rule.try_into().map_err(BadUsage)?;
             print_lines([ask::<u64>(&Request::FaultAdd { name, rule })?])?;
         }
         Command::Fault(FaultCommand::List { name, json }) => list::faults(name, json)?,

@@ -95,6 +95,7 @@ impl DiskArgs {
             block_size: self.block_size,
             timeout_seconds: self.timeout,
             options: self.options.clone(),
+            turned_off: self.turned_off.clone(),
             source: source.map_or(Source::Empty, Source::Clone),
             transport: self.transport.describe()?,
             paths: self.paths,
@@ -106,6 +107,7 @@ impl DiskArgs {
         if let Some(scsi_debug) = &self.scsi_debug {
             scsi_debug.complete(&mut spec).map_err(BadUsage)?;
         }
+
         spec.validate().map_err(BadUsage)?;
         Ok(spec)
     }
@@ -132,15 +134,16 @@ fn open_image(spec: &mut DiskSpec) -> Result<Option<Image>> {
 #[derive(Default)]
 pub struct Disks {
     pub names: Vec<String>,
+    ids: Vec<Option<String>>,
     pub paths: Vec<String>,
 }
 
 /// With a count over 1, their names end in their numbers.
-pub fn create_each(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
+pub fn create_each(template: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
     for number in 1..=count {
-        let mut spec = model.clone();
+        let mut spec = template.clone();
         if count > 1 {
-            spec.name = format!("{}-{number}", model.name);
+            spec.name = format!("{}-{number}", template.name);
             // With one serial, multipath would take them for one disk.
             spec.options.serial = spec
                 .options
@@ -150,7 +153,11 @@ pub fn create_each(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()
                 .context("bad --serial")?;
         }
         // An image is read once, since a pipe allows no more, and the disks share its memory.
-        if let Some(first) = disks.names.first().filter(|_| model.options.from.is_some()) {
+        if let Some(first) = disks
+            .names
+            .first()
+            .filter(|_| template.options.from.is_some())
+        {
             spec.options.forget_image();
             spec.source = Source::Clone(DiskOrSnapshot {
                 name: first.clone(),
@@ -158,29 +165,32 @@ pub fn create_each(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()
             });
         }
         let name = spec.name.clone();
-        disks.paths.extend(create(spec)?);
+        let (id, paths) = create(spec)?;
+        disks.ids.push(id);
         disks.names.push(name);
+        check_reach(&paths)?;
+        disks.paths.extend(paths);
     }
     Ok(())
 }
 
 /// Makes all of the disks or none.
-pub fn create_and_print(model: &DiskSpec, count: u16, json: bool) -> Result<()> {
+pub fn create_and_print(template: &DiskSpec, count: u16, json: bool) -> Result<()> {
     let mut disks = Disks::default();
-    if let Err(error) = create_each(model, count, &mut disks) {
-        for name in disks.names {
-            let what = DiskOrSnapshot { name, tag: None };
-            client()?
-                .connect()?
-                .ask_and_close::<()>(&Request::Delete { what, force: true })?;
+    if let Err(error) = create_each(template, count, &mut disks) {
+        for (name, id) in disks.names.into_iter().zip(disks.ids) {
+            let (what, mut connection) = (DiskOrSnapshot { name, tag: None }, client()?.connect()?);
+            connection.disk_id = id;
+            (connection.ask_and_close(&Request::Delete { what, force: true }))
+                .unwrap_or_else(|error| warn(&error.message));
         }
         return Err(error);
     }
     list::paths(&disks.names, disks.paths, json)
 }
 
-/// Returns the disk's paths.
-fn create(mut spec: DiskSpec) -> Result<Vec<String>> {
+/// Returns the disk's id and its paths.
+fn create(mut spec: DiskSpec) -> Result<(Option<String>, Vec<String>)> {
     let client = client()?;
     let image = open_image(&mut spec)?;
     let mut connection = if matches!(spec.source, Source::Clone(_)) {
@@ -189,9 +199,27 @@ fn create(mut spec: DiskSpec) -> Result<Vec<String>> {
         client.connect_or_start()?
     };
     let created = ask_with_image(&mut connection, &Request::Create(Box::new(spec)), image);
+    let id = connection.disk_id.take();
     // The daemon has cleaned up after a failure by the time that it hangs up.
     connection.close();
-    created.and_then(with_nodes)
+    Ok((id, created?))
+}
+
+/// A path that this process cannot use is unplugged again.
+pub fn attach(name: String, transport: Transport, json: bool) -> Result<()> {
+    let client = client()?;
+    let paths: Vec<String> = client.ask(&Request::Attach {
+        name: name.clone(),
+        transport,
+    })?;
+    if let Err(error) = check_reach(&paths) {
+        client.ask::<()>(&Request::Detach {
+            name,
+            device: paths.into_iter().next(),
+        })?;
+        return Err(error);
+    }
+    list::paths(&[name], paths, json)
 }
 
 /// A port that can be taken here is not listening here.
@@ -207,18 +235,16 @@ fn is_out_of_reach(url: &str) -> bool {
 }
 
 /// This process's `/dev` and network need not be the daemon's.
-pub fn with_nodes(paths: Vec<String>) -> Result<Vec<String>> {
+pub fn check_reach(paths: &[String]) -> Result<()> {
     for device in paths.iter().filter_map(|path| BlockDevice::at(path)) {
-        device
-            .make_nodes()
-            .with_context(|| format!("the disk is attached as {}", device.0))?;
+        device.make_nodes()?;
     }
     for url in paths.iter().filter(|url| is_out_of_reach(url)) {
         warn(&format!(
             "the daemon listens at {url} in another network namespace; for one in this namespace, run 'tcmu-mem serve' here with a TCMU_MEM_DIR of its own"
         ));
     }
-    Ok(paths)
+    Ok(())
 }
 
 /// Sends a request, and after it its image.

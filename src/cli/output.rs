@@ -24,9 +24,42 @@ pub fn output_error(error: io::Error) -> anyhow::Error {
     }
 }
 
+/// The layers below write an option as `name` or `name=value` in backticks, and users' text in double quotes.
+pub fn with_flags(message: &str) -> String {
+    let (mut spelled, mut rest, mut is_quoted) = (String::new(), message, false);
+    while let Some(at) = rest.find(['`', '"', '\\']) {
+        spelled += &rest[..at];
+        rest = &rest[at..];
+        let option = rest
+            .strip_prefix('`')
+            .and_then(|rest| rest.split_once('`'))
+            .filter(|(option, _)| {
+                !is_quoted
+                    && option.starts_with(|first: char| first.is_ascii_lowercase())
+                    && option
+                        .chars()
+                        .all(|letter| letter.is_ascii_alphanumeric() || "-=".contains(letter))
+            });
+        if let Some((option, after)) = option {
+            spelled += &format!("--{}", option.replacen('=', " ", 1));
+            rest = after;
+        } else {
+            let len = if rest.starts_with("\\\"") || rest.starts_with("\\\\") {
+                2
+            } else {
+                1
+            };
+            is_quoted ^= rest.starts_with('"');
+            spelled += &rest[..len];
+            rest = &rest[len..];
+        }
+    }
+    spelled + rest
+}
+
 /// To one line that fits a screen.
 pub fn shorten(message: &str) -> String {
-    let letters: Vec<char> = one_line(message).chars().collect();
+    let letters: Vec<char> = one_line(&with_flags(message)).chars().collect();
     // The cause is at the start, and the remedy at the end.
     match letters.len().checked_sub(MAX_MESSAGE_LEN) {
         Some(excess @ 1..) => [
@@ -114,4 +147,18 @@ pub fn counter_bar(doing: &'static str, total: u64) -> ProgressBar {
     let bar = bar(doing, "{msg} {wide_bar} {pos}/{len}");
     bar.set_length(total);
     bar
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn options_become_flags_and_users_text_stays() {
+        let name = "a \" `force` \\";
+        assert_eq!(
+            super::with_flags(&format!(
+                "{name:?} needs `cache=volatile` or `force`, not `a b`"
+            )),
+            format!("{name:?} needs --cache volatile or --force, not `a b`")
+        );
+    }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::api::limits::{DEFAULT_TIMEOUT_SECONDS, MAX_SIZE};
-use crate::api::{DeviceOptions, DiskSpec, Options, Origin, Result, Source, human_size, require};
+use crate::api::{DiskSpec, Options, Result, Source, human_size, human_sizes, require};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
@@ -50,22 +50,10 @@ impl Config {
 
     /// A clone of `len` bytes of this disk looks like it, but has its own serial and may be written.
     pub fn of_clone(&self, spec: &DiskSpec, len: u64) -> Result<Config> {
-        let (own, parent) = (spec.options.clone(), &self.options);
-        let options = Options {
-            physical: own.physical.or(parent.physical),
-            limit: own.limit.or(parent.limit),
-            vendor: own.vendor.or_else(|| parent.vendor.clone()),
-            product: own.product.or_else(|| parent.product.clone()),
-            rotational: own.rotational || parent.rotational,
-            allow_erase: own.allow_erase || parent.allow_erase,
-            cache: own.cache.or(parent.cache.filter(|_| !own.model.record)),
-            origin: own.origin.or(Some(Origin::Clone)),
-            model: DeviceOptions {
-                record: own.model.record,
-                ..own.model.clone().or(&parent.model)
-            },
-            ..own
-        };
+        let options = spec
+            .options
+            .clone()
+            .for_clone_of(&self.options, &spec.turned_off);
         let block_size = spec.block_size.unwrap_or(self.block_size);
         options.validate(block_size)?;
         let size = spec.size.unwrap_or(len.next_multiple_of(block_size.into()));
@@ -73,9 +61,9 @@ impl Config {
         require!(
             size >= len,
             Invalid,
-            "a clone cannot be smaller than its source in {:?}, which has {}; leave --size out",
+            "a clone cannot be smaller than its source in {:?}, which has {}; leave `size` out",
             self.name,
-            human_size(len)
+            human_sizes(len, size).0
         );
         let clone = Config {
             timeout_seconds: spec.timeout_seconds.unwrap_or(self.timeout_seconds),
@@ -84,7 +72,7 @@ impl Config {
         require!(
             clone.zone_layout() == self.zone_layout(),
             Invalid,
-            "a clone has the write pointers of {:?}, so it cannot gain zones or change them, their blocks or their number; leave those options out, or save an image and use --from",
+            "a clone has the write pointers of {:?}, so it cannot gain zones or change them, their blocks or their number; leave those options out, or save an image and use `from`",
             self.name
         );
         Ok(clone)
@@ -92,11 +80,11 @@ impl Config {
 
     /// All that gives a write pointer its meaning.
     fn zone_layout(&self) -> Option<impl PartialEq + use<>> {
-        let model = &self.options.model;
+        let device = &self.options.device;
         let zones = (
-            model.zoned?,
-            model.zone_conventional.unwrap_or(0),
-            model.max_open_zones(),
+            device.zoned?,
+            device.zone_conventional.unwrap_or(0),
+            device.max_open_zones(),
         );
         Some((
             zones,

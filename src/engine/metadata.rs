@@ -4,8 +4,8 @@ use scsi::{SelfTest, Tray};
 
 use super::config::Config;
 use super::fault::Faults;
-use crate::api::{Health, NbdAddress};
-use crate::host::Process;
+use crate::api::Health;
+use crate::host::{FileId, Process};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Phase {
@@ -18,6 +18,17 @@ pub enum Phase {
     Off,
     /// It will never have data to serve, for this reason.
     Failed(String),
+}
+
+/// Where a transport listens for the disk's clients.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Endpoint {
+    /// As `via` names it.
+    pub transport: String,
+    /// In the transport's own spelling.
+    pub address: String,
+    /// What it has made there, if that is a file. None while it is being made, and from an earlier release.
+    pub file: Option<FileId>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -36,7 +47,7 @@ pub struct Metadata {
     pub self_tests: Vec<SelfTest>,
     pub faults: Faults,
     /// The kernel remembers every other path.
-    pub nbd_listeners: Vec<NbdAddress>,
+    pub endpoints: Vec<Endpoint>,
 }
 
 impl Metadata {
@@ -51,7 +62,7 @@ impl Metadata {
             health: Health::default(),
             self_tests: Vec::new(),
             faults: Faults::default(),
-            nbd_listeners: Vec::new(),
+            endpoints: Vec::new(),
         }
     }
 }

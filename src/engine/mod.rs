@@ -19,7 +19,7 @@ mod zones;
 
 pub use config::Config;
 pub use disk::{Disk, Hidden, Session, State, Watcher};
-pub use metadata::{Metadata, Phase};
+pub use metadata::{Endpoint, Metadata, Phase};
 pub use pipeline::{Data, Medium, Pipeline, Responder};
 pub use request::{Failure, Operation, Outcome, Request};
 pub use storage::{Storage, new_id};

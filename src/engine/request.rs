@@ -145,6 +145,22 @@ pub enum Failure {
     Unavailable,
     /// The medium has been ejected.
     NoMedium,
+    /// A rule has taken it offline.
+    Offline,
+    /// It is not at its zone's write pointer, which is at this block, or it ends within a physical block.
+    UnalignedWrite {
+        pointer: Option<u64>,
+    },
+    /// It goes past the end of its zone, or of the conventional ones.
+    WriteAcrossZones {
+        pointer: Option<u64>,
+    },
+    ReadAcrossZones,
+    TooManyOpenZones,
+    /// The zone is full or conventional, or does not start there.
+    InvalidZone,
+    /// This kind of disk has no such operation.
+    Unsupported,
     /// It did not run, and may be sent again.
     Busy,
     /// The same, and the client should send fewer at once.

@@ -10,7 +10,7 @@ use super::manifest::Manifest;
 use super::metadata::{Metadata, Phase};
 use super::store::{Found, Store};
 use crate::api::limits::DEFAULT_BLOCK_SIZE;
-use crate::api::{Error, Options, Result};
+use crate::api::{Blocks, Error, Options, Result};
 
 pub struct Storage(Store);
 
@@ -27,6 +27,10 @@ impl Storage {
     pub fn used_bytes(&self) -> u64 {
         self.0.budget.collect_garbage();
         self.0.budget.used_bytes()
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.0.folder
     }
 
     pub fn limit_bytes(&self) -> u64 {
@@ -53,11 +57,23 @@ impl Storage {
         ))
     }
 
-    /// Every disk on file. One that cannot be read has a stand-in of size 0.
+    /// Every disk on file. One that cannot be read has a placeholder of size 0.
     pub fn recover(&self) -> Result<Vec<Arc<Disk>>> {
         let open = |found| match found {
-            Found::Whole { id, volume, disk } => {
-                Ok(Disk::open(id, volume, Manifest::metadata(&disk)?))
+            Found::Whole {
+                id,
+                mut volume,
+                disk,
+            } => {
+                let mut metadata = Manifest::metadata(&disk)?;
+                for [id, first, last, _] in volume
+                    .open_journal()?
+                    .into_iter()
+                    .filter(|entry| entry[1] <= entry[2])
+                {
+                    metadata.faults.heal(Blocks { first, last }, id);
+                }
+                Ok(Disk::open(id, volume, metadata))
             }
             Found::Unreadable { id, name, reason } => {
                 let config = Config::new(
@@ -75,11 +91,11 @@ impl Storage {
         self.0.recover()?.into_iter().map(open).collect()
     }
 
-    /// Frees a disk's memory, or removes the files that it stood in for.
+    /// Frees a disk's memory, or removes the files of a placeholder.
     pub fn erase(&self, disk: &Disk) -> Result<()> {
-        let stood_in = !disk.is_on_file();
+        let is_placeholder = !disk.is_on_file();
         disk.erase()?;
-        if stood_in {
+        if is_placeholder {
             self.0.remove_unreadable(&disk.id)?;
         }
         Ok(())

@@ -1,9 +1,9 @@
 //! The small files and folders of sysfs, configfs and procfs.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 
@@ -48,38 +48,49 @@ pub fn is_same_file(one: impl AsRef<Path>, other: impl AsRef<Path>) -> bool {
     id(one.as_ref()).is_some_and(|one| Some(one) == id(other.as_ref()))
 }
 
-/// procfs writes a space, a tab, a newline or a backslash in a path as three octal digits.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut pieces = field.split(|&byte| byte == b'\\');
-    let mut bytes = pieces.next().unwrap_or_default().to_vec();
-    for piece in pieces {
-        let (digits, rest) = piece.split_at(piece.len().min(3));
-        bytes.push(digits.iter().fold(0u8, |value, digit| {
-            value.wrapping_mul(8).wrapping_add(digit & 7)
-        }));
-        bytes.extend(rest);
+/// Tells a file from a later one of its name: its device, its inode and, as inodes are reused, its birth.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct FileId(pub [u64; 3]);
+
+impl FileId {
+    /// It follows no link.
+    pub fn of(path: impl AsRef<Path>) -> Option<FileId> {
+        let file = path.as_ref().symlink_metadata().ok()?;
+        let birth = file
+            .created()
+            .ok()
+            .and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Some(FileId([
+            file.dev(),
+            file.ino(),
+            birth.unwrap_or_default().as_nanos() as u64,
+        ]))
     }
-    OsString::from_vec(bytes).into()
+
+    pub fn is_at(self, path: impl AsRef<Path>) -> bool {
+        FileId::of(path) == Some(self)
+    }
+
+    /// Leaves any other file there alone.
+    pub fn remove_at(self, path: impl AsRef<Path>) {
+        if self.is_at(&path) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
 }
 
-/// The fields of each line of a file such as `/proc/mounts`.
-pub(super) fn table(text: &[u8]) -> Vec<Vec<PathBuf>> {
-    let fields = |line: &[u8]| {
-        line.split(u8::is_ascii_whitespace)
-            .filter(|field| !field.is_empty())
-            .map(unescape)
-            .collect()
-    };
-    text.split(|&byte| byte == b'\n').map(fields).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_mount_point_may_hold_spaces_and_backslashes() {
-        assert_eq!(
-            super::unescape(br"/mnt/a\040b\134040"),
-            std::path::Path::new(r"/mnt/a b\040")
-        );
+/// Tries for a lock until `gives_up` says so, and returns whether it has it.
+pub(super) fn lock_unless(
+    file: &File,
+    try_lock: fn(&File) -> Result<(), TryLockError>,
+    gives_up: impl Fn() -> bool,
+) -> std::io::Result<bool> {
+    loop {
+        match try_lock(file) {
+            Ok(()) => return Ok(true),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) if gives_up() => return Ok(false),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
+        }
     }
 }

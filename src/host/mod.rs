@@ -4,6 +4,7 @@ mod bus;
 mod device;
 mod files;
 mod instance;
+mod labels;
 pub mod lio;
 mod machine;
 mod modules;
@@ -21,10 +22,10 @@ pub use device::task::Task;
 pub use device::uevent::{Uevents, udev_runs};
 pub use device::usage::Usage;
 pub use device::zones::ForgetPointers;
-pub use files::{entries, file_name, is_same_file, read_attribute, write_attribute};
+pub use files::{FileId, entries, file_name, is_same_file, read_attribute, write_attribute};
 pub use instance::folder;
-pub use instance::labels::{Label, Labels, TAG_DIGITS};
 pub use instance::runtime;
+pub use labels::{Label, Labels, TAG_DIGITS};
 pub use machine::{
     dev_is_devtmpfs, kernel_release, kernel_version, random_hex, total_memory, ublk_oopses,
 };

@@ -15,6 +15,26 @@ use nix::unistd::{ForkResult, Gid, Pid, Uid};
 
 const PR_SET_IO_FLUSHER: libc::c_int = 57;
 
+const SG_DXFER_NONE: i32 = -1;
+
+/// `struct sg_io_hdr`.
+#[repr(C)]
+#[derive(Default)]
+pub struct SgIoHeader {
+    interface: i32,
+    direction: i32,
+    cdb_len: u8,
+    sense_len: u8,
+    iovec_count: u16,
+    data_len: u32,
+    data: usize,
+    cdb: usize,
+    sense: usize,
+    timeout_ms: u32,
+    rest: [u32; 11],
+}
+
+nix::ioctl_readwrite_bad!(sg_io, 0x2285, SgIoHeader);
 nix::ioctl_none!(blkrrpart, 0x12, 95);
 nix::ioctl_none!(blkflsbuf, 0x12, 97);
 nix::ioctl_readwrite!(blkreportzone, 0x12, 130, [u64; 2]);
@@ -29,13 +49,6 @@ pub fn become_io_flusher() -> nix::Result<()> {
         .map(drop)
 }
 
-pub fn pidfd_open(pid: i32) -> nix::Result<OwnedFd> {
-    // SAFETY: the call takes only integers.
-    let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
-    // SAFETY: the call has just returned this descriptor, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
-}
-
 /// Writes out a block device's page cache and drops it.
 pub fn drop_page_cache(device: &File) -> nix::Result<()> {
     // SAFETY: the request takes no argument.
@@ -45,6 +58,21 @@ pub fn drop_page_cache(device: &File) -> nix::Result<()> {
 pub fn reread_partitions(device: &File) -> nix::Result<()> {
     // SAFETY: the request takes no argument.
     unsafe { blkrrpart(device.as_raw_fd()) }.map(drop)
+}
+
+/// Sends TEST UNIT READY to a SCSI device, and ignores its answer.
+pub fn test_unit_ready(device: &File) -> nix::Result<()> {
+    let cdb = [0u8; 6];
+    let mut header = SgIoHeader {
+        interface: b'S'.into(),
+        direction: SG_DXFER_NONE,
+        cdb_len: cdb.len() as u8,
+        cdb: cdb.as_ptr().expose_provenance(),
+        timeout_ms: 5000,
+        ..SgIoHeader::default()
+    };
+    // SAFETY: the header names no buffer but the CDB, which is only read, and outlives the call.
+    unsafe { sg_io(device.as_raw_fd(), &mut header) }.map(drop)
 }
 
 /// Commits btrfs's running transaction, without the writeback that `syncfs` begins with.
@@ -66,16 +94,24 @@ pub fn report_zone(device: &File, offset: u64) -> nix::Result<()> {
     unsafe { blkreportzone(device.as_raw_fd(), report.as_mut_ptr().cast()) }.map(drop)
 }
 
-/// Whoever waits for one of them to close must not wait for a daemon. Call it before anything is opened.
-pub fn close_inherited_descriptors() {
+/// Has the next exec close every descriptor but the standard ones. Returns whether any would have stayed open.
+pub fn close_descriptors_on_exec() -> bool {
     let open = super::files::entries("/proc/self/fd");
     let numbers = open
         .iter()
         .filter_map(|link| super::files::file_name(link).parse().ok());
-    for number in numbers.filter(|&number: &i32| number > 2) {
-        // SAFETY: nothing in this process owns a descriptor yet.
-        unsafe { libc::close(number) };
-    }
+    let was_inherited = |&number: &i32| {
+        // SAFETY: the calls take only integers, and close nothing that another part of this process owns.
+        unsafe {
+            libc::fcntl(number, libc::F_GETFD) == 0
+                && libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) == 0
+        }
+    };
+    numbers
+        .filter(|&number| number > 2)
+        .filter(was_inherited)
+        .count()
+        > 0
 }
 
 /// Returns the child's pid, and None in the child. It refuses in a process with threads.
@@ -98,21 +134,6 @@ pub fn reap() -> nix::Result<Option<(Pid, ExitStatus)>> {
     // SAFETY: the status is valid for the length of the call.
     let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) })?;
     Ok((pid != 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status))))
-}
-
-pub fn pidfd_kill(process: &OwnedFd) -> nix::Result<()> {
-    let (descriptor, no_info) = (process.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
-    // SAFETY: the call takes integers and a pointer that may be null.
-    let sent = unsafe {
-        libc::syscall(
-            libc::SYS_pidfd_send_signal,
-            descriptor,
-            libc::SIGKILL,
-            no_info,
-            0,
-        )
-    };
-    Errno::result(sent).map(drop)
 }
 
 /// Gives each signal its default action, but for SIGPIPE, which Rust's I/O expects to be ignored.

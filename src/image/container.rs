@@ -87,7 +87,7 @@ impl Container {
             require!(
                 allow_backing,
                 Invalid,
-                "{name} takes data from another file, {other:?}; add --allow-backing if you trust it"
+                "{name} takes data from another file, {other:?}; add `allow-backing` if you trust it"
             );
         }
         // qemu-img reads what lies past the end of a file as zeros, be it data or tables.
@@ -175,7 +175,7 @@ impl Container {
             None => Ok(self.size),
             Some(said) if said.contains("No space left") => refuse!(
                 Limit,
-                "the image does not fit the memory limit; raise the disk's limit or 'serve --limit'"
+                "the image does not fit the memory limit; raise the `limit` of the disk or of 'tcmu-mem serve'"
             ),
             Some(said) => Err(unless_gone(daemon, self.unreadable(&said))),
         }

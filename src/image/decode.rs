@@ -119,6 +119,13 @@ fn is_past_the_window(error: &io::Error) -> bool {
         || error.to_string().contains("requires too much memory")
 }
 
+fn is_out_of_memory(error: &io::Error) -> bool {
+    let of_xz = error.get_ref().and_then(|inner| inner.downcast_ref());
+    matches!(of_xz, Some(liblzma::stream::Error::Mem))
+        || error.kind() == io::ErrorKind::OutOfMemory
+        || error.to_string().contains("not enough memory")
+}
+
 /// `format` is a compression.
 pub fn decompress<'a>(
     format: Format,
@@ -154,6 +161,11 @@ pub fn decompress<'a>(
             error!(
                 Limit,
                 "{name} asks for a window of more than {most} to decompress; compress it again with a smaller one"
+            )
+        } else if is_out_of_memory(error) {
+            error!(
+                Limit,
+                "there is not enough memory to decompress {name}; free some or raise 'ulimit -v', or compress it again with a smaller window"
             )
         } else {
             damaged(&name, format_args!("{format}: {error}"))

@@ -133,12 +133,12 @@ fn has(head: &[u8], offset: usize, signature: &[u8]) -> bool {
 impl Content {
     /// Refuses what cannot become a disk.
     pub fn format(self, name: &str, options: ImageOptions) -> Result<Format> {
-        const OVERRIDE: &str = "--format raw takes a file's bytes as they are";
+        const OVERRIDE: &str = "`format=raw` takes a file's bytes as they are";
         match options.format {
             // qemu-img would look for a descriptor in anything else.
             Some(Format::Vmdk) if self != Image(Format::Vmdk) && !options.allow_backing => refuse!(
                 Invalid,
-                "{name} is not a VMDK that holds its own data; leave --format out, or for a descriptor that you trust add --allow-backing"
+                "{name} is not a VMDK that holds its own data; leave `format` out, or for a descriptor that you trust add `allow-backing`"
             ),
             Some(given) => return Ok(given),
             None => {}
@@ -148,7 +148,7 @@ impl Content {
             VmdkDescriptor if options.allow_backing => Ok(Format::Vmdk),
             VmdkDescriptor => refuse!(
                 Invalid,
-                "{name} is a VMDK descriptor, whose data is in the extent files that it names; add --allow-backing if you trust it"
+                "{name} is a VMDK descriptor, whose data is in the extent files that it names; add `allow-backing` if you trust it"
             ),
             Unreadable(what, tool) => refuse!(
                 Unsupported,

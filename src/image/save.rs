@@ -37,7 +37,7 @@ fn format_by_extension(path: &Path) -> api::Result<Option<Format>> {
     require!(
         !UNWRITTEN.contains(&extension.to_ascii_lowercase().as_str()),
         Unsupported,
-        "save cannot write .{extension}; use .raw, .qcow2, .vmdk, .vhd, .vhdx, .vdi, .zst, .gz or .xz, or add --format raw"
+        "save cannot write .{extension}; use .raw, .qcow2, .vmdk, .vhd, .vhdx, .vdi, .zst, .gz or .xz, or add `format=raw`"
     );
     Ok(parse_choice(&extension).ok())
 }

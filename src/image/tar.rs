@@ -89,7 +89,7 @@ pub fn load_only_image(
     warn: Warn,
     mut load: impl FnMut(Box<dyn Read + '_>, &str) -> Result<u64>,
 ) -> Result<u64> {
-    const REMEDY: &str = "pipe the image in: tar -xOf FILE MEMBER | tcmu-mem create NAME --from -";
+    const REMEDY: &str = "pipe the image in: tar -xOf FILE MEMBER | tcmu-mem create NAME `from=-`";
     let word = |error: &io::Error| damaged(&name, format_args!("tar: {error}"));
     let worded = |error| explain(error, word);
     let allowed = Cell::new(0);

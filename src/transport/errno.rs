@@ -11,7 +11,9 @@ pub fn errno_of(failure: Failure) -> Errno {
         Failure::OutOfRange => Errno::EINVAL,
         Failure::ReadOnly => Errno::EPERM,
         Failure::NoSpace | Failure::Sense(Sense::SPACE_ALLOCATION_FAILED) => Errno::ENOSPC,
-        Failure::Sense(Sense::INSUFFICIENT_ZONE_RESOURCES) => Errno::ETOOMANYREFS,
+        Failure::TooManyOpenZones | Failure::Sense(Sense::INSUFFICIENT_ZONE_RESOURCES) => {
+            Errno::ETOOMANYREFS
+        }
         Failure::BadBlock { .. } => Errno::ENODATA,
         Failure::Sense(sense) if sense.key() == Sense::WRITE_ERROR.key() => Errno::ENODATA,
         Failure::Sense(sense) if sense.key() == Sense::WRITE_PROTECTED.key() => Errno::EPERM,

@@ -4,12 +4,14 @@ mod alarm;
 mod errno;
 pub mod nbd;
 mod path;
-mod recovery;
+
 pub mod tcmu;
 #[cfg(test)]
 mod tests;
 mod thread;
 pub mod ublk;
 
-pub use path::{Abandoned, Path};
-pub use recovery::labelled_devices;
+pub use path::{Abandoned, Driver, Path};
+
+/// Those that do not go through LIO.
+pub static DRIVERS: [&dyn Driver; 2] = [&nbd::Nbd, &ublk::Ublk];

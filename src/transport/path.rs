@@ -1,12 +1,35 @@
 //! A path to a disk that does not go through LIO.
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::engine::Disk;
+use crate::api::Transport;
+use crate::engine::{Disk, Endpoint};
 use crate::host::{BlockDevice, Labels};
+
+/// A transport that the daemon serves itself. Each function gives None for what is another's.
+pub trait Driver: Sync {
+    fn plug(
+        &self,
+        transport: &Transport,
+        labels: &Labels,
+        disk: &Arc<Disk>,
+    ) -> Option<Result<Arc<dyn Path>>>;
+
+    /// The devices that any instance has made.
+    fn labelled_devices(&self) -> Vec<Box<dyn Abandoned>>;
+
+    /// Listens again where an earlier daemon did.
+    fn reopen(&self, _endpoint: &Endpoint, _disk: &Arc<Disk>) -> Option<Result<Arc<dyn Path>>> {
+        None
+    }
+
+    /// Performs a task in a helper process.
+    fn help(&self, name: &str, task: &OsStr) -> Option<Result<()>>;
+}
 
 /// Dropping it leaves it for the next daemon.
 pub trait Path: Send + Sync {
@@ -28,6 +51,11 @@ pub trait Path: Send + Sync {
     /// Whether it has been removed, by us or by anyone.
     fn is_gone(&self) -> bool {
         false
+    }
+
+    /// Makes a user the owner of what it has in the filesystem, other than a block device.
+    fn give_to(&self, _uid: u32) -> Result<()> {
+        Ok(())
     }
 
     fn check_can_grow(&self) -> Result<()> {

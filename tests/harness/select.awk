@@ -1,5 +1,5 @@
 # Reads the guest tests' names and marks, and prints "KERNEL BOOT SECONDS SPOILS FILE NAME" for each run.
-# Takes the variables `long` and `only` (a kernel), and PATTERN from the environment.
+# Takes the variables `long`, `ci` and `only` (a kernel), and PATTERN from the environment.
 
 function refuse(why) {
   printf "tests/guest/%s:%d: %s\n", substr(FILENAME, 3), FNR, why >"/dev/stderr"
@@ -33,7 +33,7 @@ FNR == 1 {
 /^# marks:/ {
   for (i = 3; i <= NF; i++) {
     if ($i ~ /^timeout=[0-9]+$/) seconds = substr($i, 9) + 0
-    else if ($i ~ /^(main|long|systemd|one-cpu|spoils|new|6\.1|6\.12|backports|arm64)$/) marks[$i] = 1
+    else if ($i ~ /^(main|long|ci|systemd|one-cpu|spoils|new|6\.1|6\.12|backports|arm64)$/) marks[$i] = 1
     else refuse("unknown mark " $i)
   }
 }
@@ -42,7 +42,7 @@ FNR == 1 {
   if ($0 !~ /^test_[A-Za-z0-9_]+\(\)/) refuse("a test starts with test_NAME(), in letters, digits and _")
   name = substr($0, 6, index($0, "(") - 6)
   if (seen[file, name]++) refuse("a second test_" name)
-  if ((long || !("long" in marks)) && (ENVIRON["PATTERN"] == "" || (file "/" name) ~ ENVIRON["PATTERN"] ||
+  if ((long || !("long" in marks) && (ci || !("ci" in marks))) && (ENVIRON["PATTERN"] == "" || (file "/" name) ~ ENVIRON["PATTERN"] ||
       ("test_" name) ~ ("^(" ENVIRON["PATTERN"] ")$"))) {
     select("6.12")
     select("6.1")

@@ -1,6 +1,7 @@
 //! Imports in `src` point down the layers, and close no cycle within one.
 
 mod cases;
+mod flags;
 mod modules;
 mod resolve;
 mod rules;
@@ -28,6 +29,6 @@ fn src_keeps_to_its_layers() {
     let mut sources = Sources::new();
     read_sources(&root, &root, &mut sources);
     assert!(sources.contains_key("main.rs"));
-    let breaches = rules::breaches(&sources);
+    let breaches = [rules::breaches(&sources), flags::naming_flags(&sources)].concat();
     assert!(breaches.is_empty(), "\n{}\n", breaches.join("\n"));
 }

@@ -58,6 +58,16 @@ scripts!(instance:
     an_instance_is_its_users_alone_and_leaves_with_its_last_disk,
     what_needs_root_or_another_folder_is_refused_with_its_remedy,
 );
+scripts!(lifecycle:
+    a_reused_socket_is_the_new_disks_alone,
+    a_daemon_whose_folder_is_removed_frees_its_store_and_spares_its_successor,
+    a_removed_socket_or_lock_loses_no_disk,
+    a_refused_rollback_fails_no_held_write,
+    deleting_a_disk_ends_its_load,
+    healing_costs_each_write_the_same_and_outlives_a_kill,
+    a_clone_turns_off_what_it_would_inherit,
+    a_lack_of_memory_is_named_by_its_cause,
+);
 scripts!(limits:
     the_disk_after_the_thousandth_is_refused,
     a_thousand_snapshots_come_and_go_without_a_leak,

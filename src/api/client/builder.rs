@@ -60,13 +60,25 @@ impl DiskSpec {
     }
 
     /// Sets any disk options, written as in a cfgstring. Those that it does not name stay as they are.
+    /// In a clone, `rotational=no` turns off a switch that it would inherit.
     ///
     /// ```
     /// let spec = tcmu_mem::DiskSpec::new(1 << 30).options("zoned=64M;physical=4096")?;
     /// # Ok::<(), tcmu_mem::Error>(())
     /// ```
     pub fn options(mut self, cfgstring: &str) -> Result<DiskSpec> {
-        self.options = Options::with_cfgstring(self.options, cfgstring)?;
+        let is_clone = matches!(self.source, Source::Clone(_));
+        for row in self
+            .options
+            .read_cfgstring(cfgstring)?
+            .into_iter()
+            .filter_map(Options::row)
+        {
+            self.turned_off.0.retain(|key| key != row.key);
+            if is_clone && row.is_inherited && (row.get)(&self.options).is_none() {
+                self.turned_off.0.push(row.key.to_owned());
+            }
+        }
         Ok(self)
     }
 

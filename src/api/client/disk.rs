@@ -21,6 +21,8 @@ use crate::api::spec::{DiskOrSnapshot, DiskSpec};
 pub struct Disk {
     client: Client,
     name: String,
+    /// Its name may pass to another disk. The daemon of an earlier release gives no id.
+    id: Option<String>,
     paths: Vec<String>,
     removed: bool,
 }
@@ -42,8 +44,12 @@ impl Client {
         spec.validate()?;
         let name = spec.name.clone();
         let request = Request::Create(Box::new(spec));
+        let mut connection = self.connect_or_start()?;
+        let (paths, id) = (connection.ask(&request), connection.disk_id.take());
+        connection.close();
         Ok(Disk {
-            paths: self.connect_or_start()?.ask_and_close(&request)?,
+            paths: paths?,
+            id,
             client: self.clone(),
             name,
             removed: false,
@@ -76,7 +82,9 @@ impl Disk {
     fn ask<T: DeserializeOwned>(&self, request: impl FnOnce(String) -> Request) -> Result<T> {
         let request = request(self.name.clone());
         request.validate()?;
-        self.client.connect_or_start()?.ask_and_close(&request)
+        let mut connection = self.client.connect_or_start()?;
+        connection.disk_id.clone_from(&self.id);
+        connection.ask_and_close(&request)
     }
 
     /// Adds a fault rule, and returns its id. A read that the page cache can answer never meets it.

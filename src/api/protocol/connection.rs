@@ -8,8 +8,12 @@ use byteorder::{NativeEndian, ReadBytesExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{FIRST_PROTOCOL, Greeting, Hello, LoadStep, PROTOCOL, Reply, Request, mismatch};
+use super::{
+    FIRST_PROTOCOL, FIRST_PROTOCOL_WITH_IDS, Greeting, Hello, LoadStep, PROTOCOL, Reply, Request,
+    mismatch,
+};
 use crate::api::error::{Error, Result, error, refuse, require};
+use crate::api::spec::rule::BAD_RULE;
 
 /// A crash state can name every entry of a full log.
 const MAX_REQUEST_BYTES: u64 = 64 << 20;
@@ -33,16 +37,28 @@ pub struct Connection {
     frame: Vec<u8>,
     protocol: u32,
     on_warning: fn(&str),
+    /// The id of the one disk that the request is for, or that it has made.
+    pub disk_id: Option<String>,
 }
 
 fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     serde_json::from_slice(line).map_err(|error| {
         // Any other message of the parser may quote a value, and a value may be a secret.
         let text = error.to_string();
+        if let Some((refusal, _)) = text
+            .strip_prefix(BAD_RULE)
+            .and_then(|rest| rest.rsplit_once(" at line "))
+        {
+            return error!(Invalid, "{refusal}");
+        }
         let unknown = text
             .split_once(", expected")
             .filter(|(what, _)| what.starts_with("unknown "));
-        mismatch(unknown.map_or("a message cannot be read", |(what, _)| what))
+        mismatch(
+            unknown.map_or("a message cannot be read".into(), |(what, _)| {
+                what.replace('`', "\"")
+            }),
+        )
     })
 }
 
@@ -53,6 +69,7 @@ impl Connection {
             frame: Vec::new(),
             protocol: FIRST_PROTOCOL,
             on_warning: |_| (),
+            disk_id: None,
         }
     }
 
@@ -139,11 +156,11 @@ impl Connection {
             protocol: Some(PROTOCOL),
         })?;
         let mut line = self.receive_line(MAX_REQUEST_BYTES)?;
-        if let Ok(Hello { protocol }) = parse(&line) {
+        if let Ok(Hello { protocol, disk }) = parse(&line) {
             if !(FIRST_PROTOCOL..=PROTOCOL).contains(&protocol) {
                 return Err(mismatch(format!("protocol {protocol} is unknown")));
             }
-            self.protocol = protocol;
+            (self.protocol, self.disk_id) = (protocol, disk);
             line = self.receive_line(MAX_REQUEST_BYTES)?;
         }
         let request: Request = parse(&line)?;
@@ -154,6 +171,12 @@ impl Connection {
     pub fn warn(&mut self, message: String) {
         if self.protocol > FIRST_PROTOCOL {
             let _ = self.send(&Reply::<()>::Warning(message));
+        }
+    }
+
+    pub fn announce(&mut self, id: &str) {
+        if self.protocol >= FIRST_PROTOCOL_WITH_IDS {
+            let _ = self.send(&Reply::<()>::Made(id.to_owned()));
         }
     }
 
@@ -188,6 +211,10 @@ impl Connection {
         if self.protocol > FIRST_PROTOCOL {
             self.send(&Hello {
                 protocol: self.protocol,
+                disk: self
+                    .disk_id
+                    .clone()
+                    .filter(|_| self.protocol >= FIRST_PROTOCOL_WITH_IDS),
             })?;
         }
         self.send(request)?;
@@ -198,6 +225,7 @@ impl Connection {
         loop {
             match parse(&self.receive_line(MAX_REPLY_BYTES)?)? {
                 Reply::Warning(message) => (self.on_warning)(&message),
+                Reply::Made(id) => self.disk_id = Some(id),
                 Reply::Ok(answer) => return Ok(answer),
                 Reply::Refused(error) => return Err(error),
                 Reply::Err(message) => refuse!(System, "{message}"),

@@ -5,6 +5,7 @@
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
 //! | 3 | The log's requests, `Diff`, `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, `Export`, the options' `image`, the steps of a load, an image that the daemon opens, and the fault kinds after `offline` |
+//! | 4 | A new disk's id, a hello that names one, and a clone's `turned_off` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -29,7 +30,8 @@ use crate::api::spec::power::Cut;
 use crate::api::spec::rule::Rule;
 use crate::api::spec::transport::Transport;
 
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
+pub const FIRST_PROTOCOL_WITH_IDS: u32 = 4;
 pub const FIRST_PROTOCOL: u32 = 1;
 
 /// The daemon's first line, sent once it is ready and will not leave before it has answered. It alone
@@ -46,12 +48,17 @@ pub struct Greeting {
 #[serde(deny_unknown_fields)]
 pub struct Hello {
     pub protocol: u32,
+    /// The request is for the disk with this id alone, and not for a later one of its name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply<T> {
     /// Any number of these come before the answer.
     Warning(String),
+    /// The id of the disk that the request has made. It comes before the answer too.
+    Made(String),
     Ok(T),
     Refused(Error),
     /// The refusal of version 1.
@@ -206,16 +213,20 @@ impl Request {
     /// The first version that has all of it. The daemon of version 1 would overlook a newer field.
     pub fn needs_protocol(&self) -> u32 {
         match self {
+            Request::Create(spec) if !spec.turned_off.is_empty() => 4,
             Request::Create(spec)
-                if !spec.options.model.is_default()
+                if !spec.options.device.is_default()
                     || spec.options.has_padded_identity()
                     || !spec.options.image.is_default()
                     || spec.image_to_open().is_some()
-                    || spec.faults.iter().any(|rule| rule.kind.feature().is_some()) =>
+                    || spec
+                        .faults
+                        .iter()
+                        .any(|rule| rule.fault().traits().feature.is_some()) =>
             {
                 3
             }
-            Request::FaultAdd { rule, .. } if rule.kind.feature().is_some() => 3,
+            Request::FaultAdd { rule, .. } if rule.fault().traits().feature.is_some() => 3,
             Request::Eject { .. } | Request::Insert { .. } | Request::Health { .. } => 3,
             Request::Create(spec) if spec.layout.is_some() || spec.point.is_some() => 3,
             Request::Path { .. }
@@ -238,7 +249,7 @@ impl Request {
             Request::Attach { transport, .. } => transport.validate(),
             Request::Mark { text, .. } => parse_mark(text).map(drop),
             Request::Snapshot { tag, .. } => parse_name(tag).map(drop),
-            Request::FaultAdd { rule, .. } => rule.validate(),
+
             Request::PowerCut { cut, .. } => cut.validate(),
             Request::Health { change, .. } => change.validate(),
             Request::Trace { duration, .. } => {

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::spec::device::DeviceOptions;
+use crate::api::spec::fault::{Effect, On};
 use crate::api::spec::layout::PathState;
-use crate::api::spec::options::Cache;
-use crate::api::spec::rule::{Blocks, Effect, On};
+use crate::api::spec::options::{Cache, DeviceOptions};
+use crate::api::spec::rule::Blocks;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -52,7 +52,7 @@ pub struct DiskReport {
     pub persist: bool,
     /// Its sizes and counts are null unless they were given.
     #[serde(flatten)]
-    pub model: DeviceOptions,
+    pub options: DeviceOptions,
     /// An initiator has prevented the removal of its medium.
     #[serde(default)]
     pub locked: bool,

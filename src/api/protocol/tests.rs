@@ -43,12 +43,16 @@ const VERSION_3: &[&str] = &[
     r#"{"Replay":{"source":"s","name":"d","point":{"at":2,"lost":[{"entry":1,"part":[0,512]}]}}}"#,
     r#"{"Diff":{"one":{"name":"d","tag":null},"other":{"name":"d","tag":"t"}}}"#,
     r#"{"Export":{"name":"d","tag":null}}"#,
-    r#"{"Create":{"name":"d","size":null,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":"/i","image":{"format":"raw","allow_backing":true},"cache":null,"origin":null},"contents":"Empty","way":"Loop","paths":1,"faults":[],"owned":false}}"#,
+    r#"{"Create":{"name":"d","size":null,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":"/i","cache":null,"image":{"format":"raw","allow_backing":true},"origin":null},"contents":"Empty","way":"Loop","paths":1,"faults":[],"owned":false}}"#,
     r#"{"Eject":{"name":"d","force":true}}"#,
     r#"{"Insert":{"name":"d","image":false}}"#,
     r#"{"Health":{"name":"d","change":{"set":{"temperature":40,"predict_failure":true,"fail_self_test":false},"reset":false}}}"#,
     r#"{"FaultAdd":{"name":"d","rule":{"kind":"short","on":null,"lba":null,"after":0,"count":null,"chance":null,"seed":0,"sense":null,"delay":null}}}"#,
     r#"{"Create":{"name":"d","size":512,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"model":{"revision":null,"lowest_aligned":7,"io_min":null,"io_opt":0,"max_transfer":null,"discard":{"unmap":true,"write_same_16":false,"write_same_10":false},"discard_granularity":null,"discard_alignment":null,"discard_max":null,"discard_zeroes":false,"write_same_max":null,"removable":true,"ignore_eject":false,"type":"disk","zoned":null,"zone_conventional":null,"zone_max_open":null,"alua":false,"multi_lun":false,"record":false},"origin":null},"contents":"Empty","way":"Loop","paths":1,"faults":[],"owned":false}}"#,
+];
+
+const VERSION_4: &[&str] = &[
+    r#"{"Create":{"name":"d","size":null,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"origin":null},"turned_off":["rotational"],"contents":{"Clone":{"name":"e","tag":null}},"way":"Loop","paths":1,"faults":[],"owned":false}}"#,
 ];
 
 /// What the daemon makes of these lines, and what it sends after its greeting if it then warns and fails.
@@ -72,15 +76,26 @@ fn refusal(line: &str) -> Error {
 
 #[test]
 fn every_request_is_on_the_wire_as_its_version_has_it() {
-    assert_eq!(PROTOCOL, 3);
-    let lines = || VERSION_1.iter().chain(VERSION_2).chain(VERSION_3);
+    assert_eq!(PROTOCOL, 4);
+    let lines = || {
+        VERSION_1
+            .iter()
+            .chain(VERSION_2)
+            .chain(VERSION_3)
+            .chain(VERSION_4)
+    };
     for line in lines() {
         assert_eq!(
             serde_json::to_string(&exchange(&[r#"{"protocol":2}"#, line]).0.unwrap()).unwrap(),
             *line
         );
     }
-    for (version, lines) in [(1, VERSION_1), (2, VERSION_2), (3, VERSION_3)] {
+    for (version, lines) in [
+        (1, VERSION_1),
+        (2, VERSION_2),
+        (3, VERSION_3),
+        (4, VERSION_4),
+    ] {
         assert!(
             lines
                 .iter()
@@ -117,12 +132,17 @@ fn each_client_is_answered_in_its_own_version() {
 
 #[test]
 fn an_unknown_field_is_refused_by_name_at_any_depth() {
-    for line in VERSION_1.iter().chain(VERSION_2).chain(VERSION_3) {
+    for line in VERSION_1
+        .iter()
+        .chain(VERSION_2)
+        .chain(VERSION_3)
+        .chain(VERSION_4)
+    {
         for (at, _) in line.match_indices('{') {
             let changed = format!("{}\"colour\":1,{}", &line[..=at], &line[at + 1..]);
             let refusal = refusal(&changed);
             assert!(
-                refusal.kind == ErrorKind::Protocol && refusal.message.contains("`colour`"),
+                refusal.kind == ErrorKind::Protocol && refusal.message.contains("\"colour\""),
                 "{changed}: {refusal}"
             );
         }

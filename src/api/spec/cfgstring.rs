@@ -1,21 +1,17 @@
 //! Options as targetcli carries them: `key=value;key=value`, percent-encoded, or `default`.
 
-use std::path::PathBuf;
-
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use super::device::DeviceOptions;
-use super::options::{
-    Options, parse_limit, parse_physical, parse_product, parse_serial, parse_vendor,
-};
+use super::options::{Options, ROWS};
+use super::table::value_of;
 use crate::api::error::{Result, error, refuse, require};
-use crate::api::values::{choice_name, parse_choice, parse_switch};
+use crate::api::values::{choice_name, parse_choice};
 
 /// The TCMU subtype that this handler serves: `user:mem` in targetcli.
 pub const SUBTYPE: &str = "mem";
 pub const CFGSTRING_HELP: &str =
     "Disks in RAM. cfgstring is 'default' or key=value;key=value, as in limit=64M;physical=4096";
-const KEYS: &str = "physical, limit, serial, vendor, product, read-only, rotational, allow-erase, from, format, allow-backing, cache, persist";
+const ORIGIN: &str = "origin";
 /// The kernel keeps 255 bytes of `mem/CFGSTRING`.
 const MAX_LEN: usize = 255 - SUBTYPE.len() - 1;
 /// What fits after the subtype of any instance. Past it, keys take their short spellings.
@@ -27,21 +23,14 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b'+');
 
-fn parse_image(text: &str) -> Result<PathBuf> {
-    require!(
-        text.starts_with('/'),
-        Invalid,
-        "give the image's absolute path"
-    );
-    Ok(text.into())
-}
-
 impl Options {
     pub fn from_cfgstring(text: &str) -> Result<Options> {
-        Options::with_cfgstring(Options::default(), text)
+        let mut options = Options::default();
+        options.read_cfgstring(text).map(|_| options)
     }
 
-    pub(in crate::api) fn with_cfgstring(mut options: Options, text: &str) -> Result<Options> {
+    /// Returns the keys that it names.
+    pub(in crate::api) fn read_cfgstring(&mut self, text: &str) -> Result<Vec<&'static str>> {
         require!(
             text.len() <= MAX_LEN,
             Invalid,
@@ -61,17 +50,19 @@ impl Options {
             let (key, value) = item
                 .split_once('=')
                 .map_or((item, None), |(key, value)| (key, Some(value)));
-            require!(
-                !seen.contains(&DeviceOptions::short_key(key)),
-                Invalid,
-                "the key {key:?} is given twice; keep one"
-            );
-            seen.push(DeviceOptions::short_key(key));
-            let known = options
-                .set(key, value)
-                .map_err(|error| error.during(format!("bad value for {key:?}")))?;
+            let row = Options::row(key);
+            if let Some(known) = row.map(|row| row.key).or((key == ORIGIN).then_some(ORIGIN)) {
+                require!(
+                    !seen.contains(&known),
+                    Invalid,
+                    "the key {key:?} is given twice; keep one"
+                );
+                seen.push(known);
+                self.set(known, value)
+                    .map_err(|error| error.during(format!("bad value for {key:?}")))?;
+                continue;
+            }
             match key {
-                _ if known => {}
                 "size" => refuse!(
                     Invalid,
                     "\"size\" is not a cfgstring key; use targetcli's own size="
@@ -90,81 +81,43 @@ impl Options {
                 }
                 _ => refuse!(
                     Invalid,
-                    "unknown key {key:?}; the keys are {KEYS}, {}",
-                    DeviceOptions::KEYS.join(", ")
+                    "unknown key {key:?}; the keys are {}",
+                    ROWS.iter()
+                        .map(|row| row.key)
+                        .collect::<Vec<_>>()
+                        .join(", ")
                 ),
             }
         }
-        Ok(options)
+        Ok(seen)
     }
 
-    /// Returns whether the key is known.
-    fn set(&mut self, key: &str, value: Option<&str>) -> Result<bool> {
+    fn set(&mut self, key: &str, value: Option<&str>) -> Result<()> {
         let decoded = value
             .map(|value| percent_decode_str(value).decode_utf8())
             .transpose()
             .map_err(|_| error!(Invalid, "it is not UTF-8"))?;
-        let text = || {
-            decoded
-                .as_deref()
-                .ok_or_else(|| error!(Invalid, "write {key}=VALUE"))
-        };
-        match key {
-            "physical" => self.physical = Some(parse_physical(text()?)?),
-            "limit" => self.limit = Some(parse_limit(text()?)?),
-            "serial" => self.serial = Some(parse_serial(text()?)?),
-            "vendor" => self.vendor = Some(parse_vendor(text()?)?),
-            "product" => self.product = Some(parse_product(text()?)?),
-            "read-only" => self.read_only = parse_switch(value)?,
-            "rotational" => self.rotational = parse_switch(value)?,
-            "allow-erase" => self.allow_erase = parse_switch(value)?,
-            "from" => self.from = Some(parse_image(text()?)?),
-            "format" => self.image.format = Some(parse_choice(text()?)?),
-            "allow-backing" => self.image.allow_backing = parse_switch(value)?,
-            "cache" => self.cache = Some(parse_choice(text()?)?),
-            "persist" => self.persist = parse_switch(value)?,
-            "origin" => self.origin = Some(parse_choice(text()?)?),
-            _ => return self.model.set(key, decoded.as_deref()),
+        match Options::row(key) {
+            Some(row) => (row.set)(self, decoded.as_deref()),
+            None => parse_choice(value_of(key, decoded.as_deref())?)
+                .map(|origin| self.origin = Some(origin)),
         }
-        Ok(true)
     }
 
     pub fn to_cfgstring(&self) -> Result<String> {
-        let switch = |on: bool| on.then(|| "1".to_owned());
-        let values = [
-            ("physical", self.physical.map(|size| size.to_string())),
-            ("limit", self.limit.map(|size| size.to_string())),
-            ("serial", self.serial.clone()),
-            ("vendor", self.vendor.clone()),
-            ("product", self.product.clone()),
-            ("read-only", switch(self.read_only)),
-            ("rotational", switch(self.rotational)),
-            ("allow-erase", switch(self.allow_erase)),
-            (
-                "from",
-                self.from
-                    .as_ref()
-                    .map(|path| path.to_string_lossy().into_owned()),
-            ),
-            ("format", self.image.format.as_ref().map(choice_name)),
-            ("allow-backing", switch(self.image.allow_backing)),
-            ("cache", self.cache.as_ref().map(choice_name)),
-            ("persist", switch(self.persist)),
-            ("origin", self.origin.as_ref().map(choice_name)),
-        ];
-        let given = values
-            .into_iter()
-            .filter_map(|(key, value)| Some((key, value?)));
-        let items: Vec<_> = given.chain(self.model.items()).collect();
-        let spell = |name: fn(&str) -> &str| {
-            let items = items.iter().map(|(key, value)| {
-                format!("{}={}", name(key), utf8_percent_encode(value, ESCAPED))
-            });
+        let spell = |is_short: bool| {
+            let given = self
+                .given()
+                .map(|(row, value)| (if is_short { row.short } else { row.key }, value));
+            let origin = self.origin.map(|origin| (ORIGIN, choice_name(&origin)));
+            let items = given
+                .chain(origin)
+                .map(|(key, value)| format!("{key}={}", utf8_percent_encode(&value, ESCAPED)));
             items.collect::<Vec<_>>().join(";")
         };
-        let mut text = spell(|key| key);
+        let mut text = spell(false);
         if text.len() > ROOMY_LEN {
-            text = spell(DeviceOptions::short_key);
+            text = spell(true);
         }
         require!(
             text.len() <= MAX_LEN,
@@ -182,10 +135,9 @@ impl Options {
 
 #[cfg(test)]
 mod tests {
-    use clap::Args;
 
     use super::*;
-    use crate::api::{Cache, Format, ImageOptions, Origin};
+    use crate::api::{Cache, DeviceOptions, Format, ImageOptions, Origin};
 
     #[test]
     fn every_option_survives_the_trip() {
@@ -206,7 +158,7 @@ mod tests {
             cache: Some(Cache::Volatile),
             persist: true,
             origin: Some(Origin::Clone),
-            model: DeviceOptions::default(),
+            device: DeviceOptions::default(),
         };
         let every_key = "rev=1%20;lowest-aligned=7;io-min=4K;io-opt=none;max-transfer=4608;\
             discard=unmap+write-same-10;dg=1M;da=512;dm=1G;dz=no;wm=33553920;removable;ie;type=cdrom;\
@@ -215,7 +167,13 @@ mod tests {
             vendor: Some(String::new()),
             ..Options::from_cfgstring(every_key).unwrap()
         };
-        assert_eq!(kinds.model.items().len(), DeviceOptions::KEYS.len());
+        for row in ROWS.iter() {
+            assert!(
+                (row.get)(&options).or((row.get)(&kinds)).is_some(),
+                "{}",
+                row.key
+            );
+        }
         for options in [options, kinds, Options::default()] {
             assert_eq!(
                 Options::from_cfgstring(&options.to_cfgstring().unwrap()).unwrap(),
@@ -225,24 +183,13 @@ mod tests {
     }
 
     #[test]
-    fn the_keys_are_the_flags() {
-        let command = Options::augment_args(clap::Command::new("create"));
-        let mut flags: Vec<_> = command
-            .get_arguments()
-            .filter_map(|argument| argument.get_long())
-            .collect();
-        let mut keys: Vec<_> = KEYS
-            .split(", ")
-            .chain(DeviceOptions::KEYS.iter().copied())
-            .collect();
-        flags.sort_unstable();
-        keys.sort_unstable();
-        assert_eq!(flags, keys);
-        assert!(
-            flags
-                .iter()
-                .all(|key| !matches!(Options::default().set(key, None), Ok(false)))
-        );
+    fn no_two_rows_share_a_spelling() {
+        for row in ROWS.iter() {
+            assert_eq!(
+                [row.key, row.short].map(|key| Options::row(key).unwrap().key),
+                [row.key; 2]
+            );
+        }
     }
 
     #[test]

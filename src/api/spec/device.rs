@@ -2,15 +2,13 @@
 
 use std::fmt;
 
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::api::error::{Result, error, refuse, require};
+use super::options::DeviceOptions;
+use crate::api::error::{Result, refuse, require};
 use crate::api::limits::{DEFAULT_BLOCK_SIZE, MAX_ZONES};
-use crate::api::values::{
-    choice_name, exact_size, human_size, parse_choice, parse_identity, parse_size, parse_switch,
-    parse_yes_or_no,
-};
+use crate::api::values::{human_size, parse_revision};
 
 const CD_BLOCK_SIZE: u32 = 2048;
 const PAGE: u64 = 4096;
@@ -81,172 +79,6 @@ impl fmt::Display for Discard {
             Discard::ALL => out.write_str("all"),
             _ => out.write_str(&names.join("+")),
         }
-    }
-}
-
-/// Sizes are in bytes. The default is a plain disk, and None is whatever the transport has by default.
-#[derive(Debug, Clone, Default, PartialEq, Args, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[command(about = None, long_about = None)]
-pub struct DeviceOptions {
-    /// Firmware revision, up to 4 characters
-    #[arg(long, value_name = "TEXT", value_parser = parse_revision)]
-    pub revision: Option<String>,
-    /// The first logical block that starts a physical one [default: 0]
-    #[arg(long, value_name = "LBA", value_parser = parse_count)]
-    pub lowest_aligned: Option<u64>,
-    /// Preferred least size of a transfer [default: the physical block]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub io_min: Option<u64>,
-    /// Preferred size of a transfer, or none
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_or_none)]
-    pub io_opt: Option<u64>,
-    /// Longest read or write that the disk accepts, or none
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_or_none)]
-    pub max_transfer: Option<u64>,
-    /// What frees blocks: unmap, write-same-16, write-same-10, several of them, or none [default: all]
-    #[arg(long, value_name = "COMMANDS", value_parser = Discard::parse)]
-    pub discard: Option<Discard>,
-    /// The unit of a discard [default: 4K, or the physical block]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub discard_granularity: Option<u64>,
-    /// Where the first such unit starts [default: 0]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub discard_alignment: Option<u64>,
-    /// Longest discard that the disk accepts
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub discard_max: Option<u64>,
-    /// Whether the disk promises that discarded blocks read as zeros [default: yes]
-    #[arg(long, value_name = "yes|no", value_parser = parse_yes_or_no)]
-    pub discard_zeroes: Option<bool>,
-    /// Longest WRITE SAME, or write of zeros, that the disk accepts
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub write_same_max: Option<u64>,
-    /// Have a medium that can be locked, ejected and changed
-    #[arg(long)]
-    pub removable: bool,
-    /// Let commands to eject a fixed disk succeed and do nothing, as scsi_debug does
-    #[arg(long)]
-    pub ignore_eject: bool,
-    /// The kind of SCSI device [default: disk]
-    #[arg(long = "type", value_name = "TYPE")]
-    #[serde(rename = "type")]
-    pub device_type: Option<DeviceType>,
-    /// Be a host-managed zoned disk, with zones of this size
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub zoned: Option<u64>,
-    /// Conventional zones at the start [default: 0]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
-    pub zone_conventional: Option<u64>,
-    /// Most zones that are open at once [default: no limit]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
-    pub zone_max_open: Option<u64>,
-    /// Give each path a state of its own; reservations then do not span paths
-    #[arg(long)]
-    pub alua: bool,
-    /// Make each SCSI path a logical unit with a serial of its own, as scsi_debug's LUNs are
-    #[arg(long)]
-    pub multi_lun: bool,
-    /// Keep a log of every write, discard, flush and mark, with its data
-    #[arg(long)]
-    pub record: bool,
-}
-
-fn parse_revision(text: &str) -> Result<String> {
-    parse_identity(text, 4)
-}
-
-fn parse_count(text: &str) -> Result<u64> {
-    let count = text.trim().parse::<u32>().map(u64::from);
-    count.map_err(|_| error!(Invalid, "write a whole number below 2^32"))
-}
-
-/// `none` is 0, as in SCSI's own fields.
-fn parse_size_or_none(text: &str) -> Result<u64> {
-    if text.eq_ignore_ascii_case("none") {
-        Ok(0)
-    } else {
-        parse_size(text)
-    }
-}
-
-/// The one table of the keys. Each row has a field, its key, the key for a cfgstring that would not fit
-/// otherwise, and how its value is read and written.
-macro_rules! keys {
-    (
-        values { $($field:ident: $key:literal, $short:literal, $parse:expr, $show:expr;)+ }
-        switches { $($switch:ident: $name:literal, $brief:literal;)+ }
-    ) => {
-        impl DeviceOptions {
-            pub const KEYS: &[&str] = &[$($key,)+ $($name,)+];
-
-            pub(super) fn short_key(key: &str) -> &str {
-                match key {
-                    $($key => $short,)+
-                    $($name => $brief,)+
-                    _ => key,
-                }
-            }
-
-            /// Returns whether the key is known.
-            pub fn set(&mut self, key: &str, value: Option<&str>) -> Result<bool> {
-                let text = || value.ok_or_else(|| error!(Invalid, "write {key}=VALUE"));
-                match key {
-                    $($key | $short => self.$field = Some($parse(text()?)?),)+
-                    $($name | $brief => self.$switch = parse_switch(value)?,)+
-                    _ => return Ok(false),
-                }
-                Ok(true)
-            }
-
-            /// The keys that are set, with the values that `set` takes.
-            pub fn items(&self) -> Vec<(&'static str, String)> {
-                let all = [
-                    $(($key, self.$field.clone().map($show)),)+
-                    $(($name, self.$switch.then(|| "1".to_owned())),)+
-                ];
-                all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
-            }
-
-            /// What is not set here is as in `other`.
-            pub fn or(self, other: &DeviceOptions) -> DeviceOptions {
-                DeviceOptions {
-                    $($field: self.$field.or_else(|| other.$field.clone()),)+
-                    $($switch: self.$switch || other.$switch,)+
-                }
-            }
-        }
-    };
-}
-
-fn text(value: impl ToString) -> String {
-    value.to_string()
-}
-
-keys! {
-    values {
-        revision: "revision", "rev", parse_revision, text;
-        lowest_aligned: "lowest-aligned", "la", parse_count, text;
-        io_min: "io-min", "im", parse_size, exact_size;
-        io_opt: "io-opt", "io", parse_size_or_none, exact_size;
-        max_transfer: "max-transfer", "mt", parse_size_or_none, exact_size;
-        discard: "discard", "d", Discard::parse, text;
-        discard_granularity: "discard-granularity", "dg", parse_size, exact_size;
-        discard_alignment: "discard-alignment", "da", parse_size, exact_size;
-        discard_max: "discard-max", "dm", parse_size, exact_size;
-        discard_zeroes: "discard-zeroes", "dz", parse_yes_or_no, |on| text(u8::from(on));
-        write_same_max: "write-same-max", "wm", parse_size, exact_size;
-        device_type: "type", "t", parse_choice, |choice| choice_name(&choice);
-        zoned: "zoned", "z", parse_size, exact_size;
-        zone_conventional: "zone-conventional", "zc", parse_count, text;
-        zone_max_open: "zone-max-open", "zo", parse_count, text;
-    }
-    switches {
-        removable: "removable", "rm";
-        ignore_eject: "ignore-eject", "ie";
-        alua: "alua", "al";
-        multi_lun: "multi-lun", "ml";
-        record: "record", "rc";
     }
 }
 

@@ -1,8 +1,8 @@
-//! The formats of image files, and how one is to be read.
+//! The formats of image files.
 
 use std::fmt;
 
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::api::values::choice_name;
@@ -46,23 +46,5 @@ impl Format {
 impl fmt::Display for Format {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(&choice_name(self))
-    }
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Args, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[command(about = None, long_about = None)]
-pub struct ImageOptions {
-    /// The file's format; raw takes its bytes as they are [default: what its content says]
-    #[arg(long, requires = "from")]
-    pub format: Option<Format>,
-    /// Also read the backing files and extents that the image names
-    #[arg(long, requires = "from")]
-    pub allow_backing: bool,
-}
-
-impl ImageOptions {
-    pub fn is_default(&self) -> bool {
-        *self == ImageOptions::default()
     }
 }

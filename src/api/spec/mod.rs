@@ -1,15 +1,19 @@
 //! What a user asks for. The CLI, a cfgstring and the daemon all refuse through `validate`.
 
 pub mod cfgstring;
+mod combinations;
 pub mod device;
+pub mod fault;
 pub mod format;
 pub mod health;
+pub mod inheritance;
 pub mod layout;
 pub mod options;
 pub mod power;
 pub mod rule;
 pub mod settings;
 pub mod support;
+pub mod table;
 pub mod transport;
 
 use std::fmt;
@@ -17,9 +21,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use self::device::DeviceOptions;
+use self::inheritance::TurnedOff;
 use self::layout::{Layout, Place};
-use self::options::Options;
+use self::options::{DeviceOptions, Options};
 use self::rule::Rule;
 use self::transport::Transport;
 use super::error::{Result, require};
@@ -90,6 +94,9 @@ pub struct DiskSpec {
     #[doc(hidden)]
     pub options: Options,
     #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "TurnedOff::is_empty")]
+    pub turned_off: TurnedOff,
+    #[doc(hidden)]
     #[serde(rename = "contents")]
     pub source: Source,
     /// Of a clone: the point in its source's log that it starts from.
@@ -148,7 +155,7 @@ impl DiskSpec {
     /// For a disk that is not a clone.
     pub fn block_size_or_default(&self) -> u32 {
         self.block_size
-            .unwrap_or_else(|| self.options.model.default_block_size())
+            .unwrap_or_else(|| self.options.device.default_block_size())
     }
 
     /// One for each path. The spec is valid.
@@ -166,10 +173,11 @@ impl DiskSpec {
 
     fn validate_all_but_name(&self) -> Result<()> {
         let block_size = check_block_size(self.block_size_or_default().into())?;
+        self.turned_off.validate(&self.options)?;
         let mut options = self.options.clone();
         if matches!(self.source, Source::Clone(_)) {
             // It is judged once the parent has filled it in.
-            options.model = DeviceOptions::default();
+            options.device = DeviceOptions::default();
         }
         options.validate(block_size)?;
         self.size
@@ -179,14 +187,14 @@ impl DiskSpec {
             self.point.is_none()
                 || matches!(&self.source, Source::Clone(source) if source.tag.is_none()),
             Invalid,
-            "--at names a point in a disk's log, and a snapshot has none; leave @TAG out"
+            "`at` names a point in a disk's log, and a snapshot has none; leave @TAG out"
         );
         if let Some(layout) = self.layout {
             layout.validate(self.paths)?;
             require!(
-                matches!(self.transport, Transport::Loop),
+                self.transport.abilities().has_layouts,
                 Invalid,
-                "only tcm_loop has several hosts, targets or LUNs; leave --via out"
+                "only tcm_loop has several hosts, targets or LUNs; leave `via` out"
             );
         }
         let timeout = self.timeout_seconds.map_or(MAX_DURATION, |seconds| {
@@ -205,13 +213,13 @@ impl DiskSpec {
         require!(
             self.size.is_some() || self.source != Source::Empty || self.options.from.is_some(),
             Invalid,
-            "a disk needs --size or --from"
+            "a disk needs `size` or `from`"
         );
         require!(
             self.faults.len() <= MAX_RULES,
             Limit,
             "a disk has at most {MAX_RULES} rules"
         );
-        self.faults.iter().try_for_each(Rule::validate)
+        Ok(())
     }
 }

@@ -1,18 +1,20 @@
-//! The one set of disk options: flags of `create` and keys of a cfgstring.
+//! The one table of disk options. Flags, cfgstrings, clones, manifests and transports all follow it.
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
+use clap::builder::{EnumValueParser, PathBufValueParser};
 use serde::{Deserialize, Serialize};
 
-use super::device::DeviceOptions;
-use super::format::ImageOptions;
-use crate::api::error::{Result, require};
-use crate::api::values::{check_size, human_size, parse_identity, parse_size};
-
-/// The first page written takes four more for the tree above it.
-const LEAST_LIMIT: u64 = 64 << 10;
-const MOST_PHYSICAL: u64 = 1 << 20;
+use super::device::{DeviceType, Discard};
+use super::format::Format;
+use super::table::ShownBy::{Any, Only};
+use super::table::{Field, Row, TextParser, set_switch, table, value_of};
+use super::transport::Interface::{NbdDevice, NbdServer, Scsi, Ublk};
+use crate::api::values::{
+    choice_name, exact_size, parse_count, parse_limit, parse_physical, parse_product,
+    parse_revision, parse_serial, parse_size, parse_size_or_none, parse_vendor, parse_yes_or_no,
+};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -34,162 +36,189 @@ pub enum Origin {
     Run,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Args, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[command(about = None, long_about = None)]
-pub struct Options {
-    /// Physical block size [default: the logical size]
-    #[arg(long, value_name = "SIZE", value_parser = parse_physical)]
-    pub physical: Option<u32>,
-    /// Most memory that the disk may hold [default: the daemon's limit]
-    #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
-    pub limit: Option<u64>,
-    /// Serial number, which also decides the WWID [default: a unique one]
-    #[arg(long, value_name = "TEXT", value_parser = parse_serial)]
-    pub serial: Option<String>,
-    /// Vendor, up to 8 characters
-    #[arg(long, value_name = "TEXT", value_parser = parse_vendor)]
-    pub vendor: Option<String>,
-    /// Product, up to 16 characters
-    #[arg(long, value_name = "TEXT", value_parser = parse_product)]
-    pub product: Option<String>,
-    /// Refuse writes
-    #[arg(long)]
-    pub read_only: bool,
-    /// Claim to be a spinning disk
-    #[arg(long)]
-    pub rotational: bool,
-    /// Accept FORMAT UNIT, SANITIZE and WRITE SAME with NDOB, which reservations do not fence
-    #[arg(long)]
-    pub allow_erase: bool,
-    /// Image to load: raw, qcow2, VMDK, VHD and others, also compressed or in a tar; - is standard input
-    #[arg(long, value_name = "FILE")]
-    pub from: Option<PathBuf>,
-    #[command(flatten)]
-    #[serde(skip_serializing_if = "ImageOptions::is_default")]
-    pub image: ImageOptions,
-    /// Write cache [default: none]
-    #[arg(long, value_name = "MODE")]
-    pub cache: Option<Cache>,
-    /// Keep the data, unplugged, when the backstore is deleted from outside
-    #[arg(long)]
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub persist: bool,
-    #[command(flatten)]
-    #[serde(skip_serializing_if = "DeviceOptions::is_default")]
-    pub model: DeviceOptions,
-    #[arg(skip)]
-    pub origin: Option<Origin>,
+fn text(value: &impl ToString) -> String {
+    value.to_string()
+}
+
+fn size(bytes: &u64) -> String {
+    exact_size(*bytes)
+}
+
+fn choice<T: ValueEnum + Clone + Send + Sync>() -> EnumValueParser<T> {
+    EnumValueParser::new()
+}
+
+// A row has the help, the field, the key with its short form, and how a value is read and written.
+// A row with no parser is a switch. `Row` says what the rest means.
+table! {
+    Options {
+        /// Physical block size [default: the logical size]
+        #[arg(value_name = "SIZE")]
+        physical: Option<u32> = ["physical", parse_physical, text;
+            inherited: true, feature: false, Any],
+        /// Most memory that the disk may hold [default: the daemon's limit]
+        #[arg(value_name = "SIZE")]
+        limit: Option<u64> = ["limit", parse_limit, text;
+            inherited: true, feature: false, Any],
+        /// Serial number, which also decides the WWID [default: a unique one]
+        #[arg(value_name = "TEXT")]
+        serial: Option<String> = ["serial", parse_serial, text;
+            inherited: false, feature: false, Any],
+        /// Vendor, up to 8 characters
+        #[arg(value_name = "TEXT")]
+        vendor: Option<String> = ["vendor", parse_vendor, text;
+            inherited: true, feature: false, Any],
+        /// Product, up to 16 characters
+        #[arg(value_name = "TEXT")]
+        product: Option<String> = ["product", parse_product, text;
+            inherited: true, feature: false, Any],
+        /// Refuse writes
+        read_only: bool = ["read-only";
+            inherited: false, feature: false, Any],
+        /// Claim to be a spinning disk
+        rotational: bool = ["rotational";
+            inherited: true, feature: false, Any],
+        /// Accept FORMAT UNIT, SANITIZE and WRITE SAME with NDOB, which reservations do not fence
+        allow_erase: bool = ["allow-erase";
+            inherited: true, feature: false, Any],
+        /// Image to load: raw, qcow2, VMDK, VHD and others, also compressed or in a tar; - is standard input
+        #[arg(value_name = "FILE")]
+        from: Option<PathBuf> = ["from", PathBufValueParser::new(), |path| text(&path.display());
+            inherited: false, feature: false, Any],
+        /// Write cache [default: none]
+        #[arg(value_name = "MODE")]
+        cache: Option<Cache> = ["cache", choice::<Cache>(), choice_name;
+            inherited: true, feature: false, Any],
+        /// Keep the data, unplugged, when the backstore is deleted from outside
+        #[serde(skip_serializing_if = "Field::is_unset")]
+        persist: bool = ["persist";
+            inherited: false, feature: true, Any],
+    } + {
+        #[command(flatten)]
+        #[serde(skip_serializing_if = "ImageOptions::is_default")]
+        pub image: ImageOptions,
+        #[command(flatten)]
+        #[serde(rename = "model", skip_serializing_if = "DeviceOptions::is_default")]
+        pub device: DeviceOptions,
+        /// Users do not give it, so it has no row.
+        #[arg(skip)]
+        pub origin: Option<Origin>,
+    }
+
+    #[derive(Copy)]
+    ImageOptions in image {
+        /// The file's format; raw takes its bytes as they are [default: what its content says]
+        #[arg(requires = "from")]
+        format: Option<Format> = ["format", choice::<Format>(), choice_name;
+            inherited: false, feature: true, Any],
+        /// Also read the backing files and extents that the image names
+        #[arg(requires = "from")]
+        allow_backing: bool = ["allow-backing";
+            inherited: false, feature: true, Any],
+    }
+
+    /// New options go here, since a manifest stores these by key. Sizes are in bytes. The default is a plain
+    /// disk, and None is whatever the transport has by default.
+    DeviceOptions in device {
+        /// Firmware revision, up to 4 characters
+        #[arg(value_name = "TEXT")]
+        revision: Option<String> = ["revision" | "rev", parse_revision, text;
+            inherited: true, feature: true, Any],
+        /// The first logical block that starts a physical one [default: 0]
+        #[arg(value_name = "LBA")]
+        lowest_aligned: Option<u64> = ["lowest-aligned" | "la", parse_count, text;
+            inherited: true, feature: true, Only(&[Scsi])],
+        /// Preferred least size of a transfer [default: the physical block]
+        #[arg(value_name = "SIZE")]
+        io_min: Option<u64> = ["io-min" | "im", parse_size, size;
+            inherited: true, feature: true, Only(&[Scsi, Ublk, NbdServer])],
+        /// Preferred size of a transfer, or none
+        #[arg(value_name = "SIZE")]
+        io_opt: Option<u64> = ["io-opt" | "io", parse_size_or_none, size;
+            inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// Longest read or write that the disk accepts, or none
+        #[arg(value_name = "SIZE")]
+        max_transfer: Option<u64> = ["max-transfer" | "mt", parse_size_or_none, size;
+            inherited: true, feature: true, Only(&[Scsi, Ublk, NbdDevice, NbdServer])],
+        /// What frees blocks: unmap, write-same-16, write-same-10, several of them, or none [default: all]
+        #[arg(value_name = "COMMANDS")]
+        discard: Option<Discard> = ["discard" | "d", Discard::parse, text;
+            inherited: true, feature: true, Only(&[Scsi, Ublk, NbdDevice, NbdServer])],
+        /// The unit of a discard [default: 4K, or the physical block]
+        #[arg(value_name = "SIZE")]
+        discard_granularity: Option<u64> = ["discard-granularity" | "dg", parse_size, size;
+            inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// Where the first such unit starts [default: 0]
+        #[arg(value_name = "SIZE")]
+        discard_alignment: Option<u64> = ["discard-alignment" | "da", parse_size, size;
+            inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// Longest discard that the disk accepts
+        #[arg(value_name = "SIZE")]
+        discard_max: Option<u64> = ["discard-max" | "dm", parse_size, size;
+            inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// Whether the disk promises that discarded blocks read as zeros [default: yes]
+        #[arg(value_name = "yes|no")]
+        discard_zeroes: Option<bool> = ["discard-zeroes" | "dz", parse_yes_or_no, |&on| text(&u8::from(on));
+            inherited: true, feature: true, Any],
+        /// Longest WRITE SAME, or write of zeros, that the disk accepts
+        #[arg(value_name = "SIZE")]
+        write_same_max: Option<u64> = ["write-same-max" | "wm", parse_size, size;
+            inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// Have a medium that can be locked, ejected and changed
+        removable: bool = ["removable" | "rm";
+            inherited: true, feature: true, Only(&[Scsi])],
+        /// Let commands to eject a fixed disk succeed and do nothing, as scsi_debug does
+        ignore_eject: bool = ["ignore-eject" | "ie";
+            inherited: true, feature: true, Any],
+        /// The kind of SCSI device [default: disk]
+        #[arg(value_name = "TYPE")]
+        #[serde(rename = "type")]
+        device_type: Option<DeviceType> = ["type" | "t", choice::<DeviceType>(), choice_name;
+            inherited: true, feature: true, Only(&[Scsi])],
+        /// Be a host-managed zoned disk, with zones of this size
+        #[arg(value_name = "SIZE")]
+        zoned: Option<u64> = ["zoned" | "z", parse_size, size;
+            inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// Conventional zones at the start [default: 0]
+        #[arg(value_name = "N")]
+        zone_conventional: Option<u64> = ["zone-conventional" | "zc", parse_count, text;
+            inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// Most zones that are open at once [default: no limit]
+        #[arg(value_name = "N")]
+        zone_max_open: Option<u64> = ["zone-max-open" | "zo", parse_count, text;
+            inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// Give each path a state of its own; reservations then do not span paths
+        alua: bool = ["alua" | "al";
+            inherited: true, feature: true, Only(&[Scsi])],
+        /// Make each SCSI path a logical unit with a serial of its own, as scsi_debug's LUNs are
+        multi_lun: bool = ["multi-lun" | "ml";
+            inherited: true, feature: true, Any],
+        /// Keep a log of every write, discard, flush and mark, with its data
+        record: bool = ["record" | "rc";
+            inherited: false, feature: true, Any],
+    }
 }
 
 impl Options {
-    pub fn is_volatile(&self) -> bool {
-        // Without a write cache Linux would send neither flushes nor FUA.
-        self.cache == Some(Cache::Volatile) || self.model.record
+    pub fn row(key: &str) -> Option<&'static Row<Options>> {
+        ROWS.iter().find(|row| key == row.key || key == row.short)
     }
 
-    pub fn forget_image(&mut self) {
-        (self.from, self.image) = Default::default();
+    /// The options that are given, each with its value as a cfgstring has it.
+    pub fn given(&self) -> impl Iterator<Item = (&'static Row<Options>, String)> {
+        ROWS.iter().filter_map(|row| Some((row, (row.get)(self)?)))
     }
 
-    pub fn validate(&self, block_size: u32) -> Result<()> {
-        require!(
-            self.from.is_some() || self.image.is_default(),
-            Invalid,
-            "format and allow-backing say how to read an image; add from, or leave them out"
-        );
-        self.limit.map(check_limit).transpose()?;
-        self.serial.as_deref().map(parse_serial).transpose()?;
-        self.vendor.as_deref().map(parse_vendor).transpose()?;
-        self.product.as_deref().map(parse_product).transpose()?;
-        let physical = check_physical(self.physical.unwrap_or(block_size).into())?;
-        require!(
-            physical >= block_size,
-            Invalid,
-            "physical={physical} is less than the logical block size; give at least {block_size}"
-        );
-        require!(
-            !self.allow_erase || self.model.zoned.is_none() && !self.model.is_cdrom(),
-            Invalid,
-            "a CD-ROM or a zoned disk has no command for allow-erase to allow; leave it out"
-        );
-        require!(
-            !self.model.record || self.cache != Some(Cache::None),
-            Invalid,
-            "a disk that records has a write cache; leave cache out"
-        );
-        require!(
-            !self.model.multi_lun || self.serial.is_none(),
-            Invalid,
-            "each of several LUNs has a serial of its own; leave serial out"
-        );
-        require!(
-            !self.model.record || !self.allow_erase,
-            Invalid,
-            "a log cannot hold what SANITIZE writes; leave record or allow-erase out"
-        );
-        self.model.validate(block_size, physical)
-    }
-
-    /// The capacity that a disk with these options has for `size`. They are valid.
-    pub fn capacity(&self, size: u64, block_size: u32) -> Result<u64> {
-        let (size, physical) = (
-            check_size(size, block_size)?,
-            self.physical.unwrap_or(block_size),
-        );
-        self.model
-            .check_capacity(size, block_size, physical)
-            .map(|()| size)
-    }
-
-    pub fn is_read_only(&self) -> bool {
-        self.read_only || self.model.is_cdrom()
-    }
-
-    /// Whether a name is blank or has a space at an end, which the first release refuses.
-    pub fn has_padded_identity(&self) -> bool {
-        [&self.serial, &self.vendor, &self.product]
-            .into_iter()
-            .flatten()
-            .any(|text| text.is_empty() || text.trim() != text)
+    /// Takes from `other` the chosen options that are not given here.
+    pub fn fill_from(&mut self, other: &Options, chosen: impl Fn(&Row<Options>) -> bool) {
+        for row in ROWS.iter().filter(|row| chosen(row)) {
+            (row.fill)(self, other);
+        }
     }
 }
 
-pub fn parse_physical(text: &str) -> Result<u32> {
-    check_physical(parse_size(text)?)
-}
-
-fn check_physical(size: u64) -> Result<u32> {
-    require!(
-        size.is_power_of_two() && (512..=MOST_PHYSICAL).contains(&size),
-        Invalid,
-        "a physical block is a power of two from 512 to 1M"
-    );
-    Ok(size as u32)
-}
-
-pub fn parse_limit(text: &str) -> Result<u64> {
-    check_limit(parse_size(text)?)
-}
-
-fn check_limit(limit: u64) -> Result<u64> {
-    require!(
-        limit >= LEAST_LIMIT,
-        Invalid,
-        "a limit is at least {}",
-        human_size(LEAST_LIMIT)
-    );
-    Ok(limit)
-}
-
-pub fn parse_serial(text: &str) -> Result<String> {
-    parse_identity(text, 64)
-}
-
-pub fn parse_vendor(text: &str) -> Result<String> {
-    parse_identity(text, 8)
-}
-
-pub fn parse_product(text: &str) -> Result<String> {
-    parse_identity(text, 16)
+impl ImageOptions {
+    pub fn is_default(&self) -> bool {
+        *self == ImageOptions::default()
+    }
 }

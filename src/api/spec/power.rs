@@ -26,7 +26,7 @@ pub struct Cut {
 
 impl Cut {
     pub fn validate(&self) -> Result<()> {
-        require!(self.after != Some(0), Invalid, "--after counts from 1");
+        require!(self.after != Some(0), Invalid, "`after` counts from 1");
         Ok(())
     }
 }

@@ -3,62 +3,18 @@
 use std::fmt;
 use std::time::Duration;
 
-use clap::{Args, Parser, ValueEnum};
+use clap::{ArgMatches, Args, Command, FromArgMatches, Parser};
 use serde::{Deserialize, Serialize};
 
+use super::fault::{Effect, Fault, On};
 use super::options::Options;
 use crate::api::error::{Error, Result, error, refuse, require, usage_line};
 use crate::api::limits::MAX_DURATION;
-use crate::api::values::parse_duration;
+use crate::api::values::{choice_name, parse_duration};
 
 /// The kernel fails a command at the disk's timeout without telling us, so we give it up before then.
 pub fn longest_hold(timeout: Duration) -> Duration {
     timeout - timeout / 10
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Effect {
-    /// MEDIUM ERROR until the block is rewritten; needs --lba
-    BadSector,
-    /// CHECK CONDITION, with --sense if given
-    Error,
-    /// BUSY status
-    Busy,
-    /// That command is late by --delay; the others are not
-    Delay,
-    /// No answer, until an abort, `fault clear` or the disk's timeout
-    Hang,
-    /// GOOD status and a flipped bit
-    Corrupt,
-    /// GOOD status and nothing written
-    LostWrite,
-    /// NOT READY, to TEST UNIT READY too
-    Offline,
-    /// GOOD status and half of a read, with a residual
-    Short,
-    /// TASK SET FULL status
-    QueueFull,
-}
-
-impl Effect {
-    /// What a release must know to serve a disk with such a rule, if the first one does not.
-    pub const fn feature(self) -> Option<&'static str> {
-        match self {
-            Effect::Short => Some("fault-short"),
-            Effect::QueueFull => Some("fault-queue-full"),
-            _ => None,
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum On {
-    Read,
-    Write,
-    Flush,
-    Any,
 }
 
 /// Blocks from `first` to `last`, both included.
@@ -86,54 +42,64 @@ impl Blocks {
 /// let rule: tcmu_mem::Rule = "error --on write --after 10 --count 1".parse()?;
 /// # Ok::<(), tcmu_mem::Error>(())
 /// ```
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(into = "RuleArgs")]
+pub struct Rule {
+    fault: Fault,
+    scope: Scope,
+}
+
+/// The requests that a rule strikes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Scope {
+    on: Option<On>,
+    pub lba: Option<Blocks>,
+    pub after: u64,
+    pub count: Option<u64>,
+    pub chance: Option<f64>,
+    pub seed: u64,
+}
+
+/// A rule as it is typed and sent, which may contradict itself.
 #[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[command(about = None, long_about = None)]
-pub struct Rule {
+pub struct RuleArgs {
     /// What the initiator sees
     #[arg(ignore_case = true)]
-    #[doc(hidden)]
     pub kind: Effect,
     /// The commands that it strikes [default: read for bad-sector, corrupt and short, write for lost-write, else any]
     #[arg(long, ignore_case = true)]
-    #[doc(hidden)]
     pub on: Option<On>,
     /// Only commands that touch this logical block, or these
     #[arg(long, value_name = "A[-B]", value_parser = parse_blocks)]
-    #[doc(hidden)]
     pub lba: Option<Blocks>,
     /// Let the first N such commands pass
     #[arg(long, value_name = "N", default_value_t = 0)]
-    #[doc(hidden)]
     pub after: u64,
     /// Strike at most N times
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    #[doc(hidden)]
     pub count: Option<u64>,
     /// Strike each such command with this probability, as 0.01 or 1%
     #[arg(long, value_name = "P", value_parser = parse_chance)]
-    #[doc(hidden)]
     pub chance: Option<f64>,
     /// Decides which commands --chance strikes, and which bit `corrupt` flips
     #[arg(long, value_name = "N", default_value_t = 0)]
-    #[doc(hidden)]
     pub seed: u64,
     /// Sense key, code and qualifier of `error`, in hex [default: 04/44/00]
     #[arg(long, value_name = "KK/AA/QQ", value_parser = parse_sense)]
-    #[doc(hidden)]
     pub sense: Option<[u8; 3]>,
     /// How late `delay` makes a command
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    #[doc(hidden)]
     pub delay: Option<Duration>,
 }
 
 /// A rule in one word, as `--fault` takes it.
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
-struct RuleArgs {
+struct Words {
     #[command(flatten)]
-    rule: Rule,
+    rule: RuleArgs,
 }
 
 fn parse_blocks(text: &str) -> Result<Blocks> {
@@ -203,19 +169,20 @@ fn check_sense(bytes: &[u8]) -> Result<[u8; 3]> {
 impl Rule {
     /// Reads of this logical block fail with MEDIUM ERROR until it is rewritten.
     pub fn bad_sector(lba: u64) -> Rule {
+        let lba = Some(Blocks {
+            first: lba,
+            last: lba,
+        });
         Rule {
-            kind: Effect::BadSector,
-            on: None,
-            lba: Some(Blocks {
-                first: lba,
-                last: lba,
-            }),
-            after: 0,
-            count: None,
-            chance: None,
-            seed: 0,
-            sense: None,
-            delay: None,
+            fault: Fault::BadSector,
+            scope: Scope {
+                on: None,
+                lba,
+                after: 0,
+                count: None,
+                chance: None,
+                seed: 0,
+            },
         }
     }
 }
@@ -228,91 +195,163 @@ impl std::str::FromStr for Rule {
     }
 }
 
+impl TryFrom<RuleArgs> for Rule {
+    type Error = Error;
+
+    fn try_from(args: RuleArgs) -> Result<Rule> {
+        let RuleArgs {
+            kind,
+            on,
+            lba,
+            after,
+            count,
+            chance,
+            seed,
+            sense,
+            delay,
+        } = args;
+        lba.map(check_blocks).transpose()?;
+        chance.map(check_chance).transpose()?;
+        sense.map(|sense| check_sense(&sense)).transpose()?;
+        require!(count != Some(0), Invalid, "`count` is at least 1");
+        require!(
+            delay <= Some(MAX_DURATION),
+            Invalid,
+            "a delay is at most 24h"
+        );
+        require!(
+            kind != Effect::BadSector || lba.is_some(),
+            Invalid,
+            "bad-sector needs `lba`"
+        );
+        let rule = Rule {
+            fault: Fault::new(kind, sense, delay)?,
+            scope: Scope {
+                on,
+                lba,
+                after,
+                count,
+                chance,
+                seed,
+            },
+        };
+        let (traits, on) = (rule.fault.traits(), rule.strikes());
+        if let Some(only) = traits.only {
+            require!(
+                on == traits.default_on || on == On::Any,
+                Invalid,
+                "{only}; leave `on` out"
+            );
+        }
+        require!(
+            on != On::Flush || lba.is_none(),
+            Invalid,
+            "a flush has no blocks; leave `lba` out"
+        );
+        require!(
+            on != On::Flush || !traits.needs_data,
+            Invalid,
+            "a flush has no data to corrupt; use `on=read` or `on=write`"
+        );
+        Ok(rule)
+    }
+}
+
+/// Tells a rule that contradicts itself from a message that cannot be read.
+pub const BAD_RULE: &str = "bad rule: ";
+
+impl<'de> Deserialize<'de> for Rule {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Rule, D::Error> {
+        Rule::try_from(RuleArgs::deserialize(deserializer)?)
+            .map_err(|error| serde::de::Error::custom(format!("{BAD_RULE}{error}")))
+    }
+}
+
+impl From<Rule> for RuleArgs {
+    fn from(Rule { fault, scope }: Rule) -> RuleArgs {
+        let Scope {
+            on,
+            lba,
+            after,
+            count,
+            chance,
+            seed,
+        } = scope;
+        let (sense, delay) = match fault {
+            Fault::Error(sense) => (sense, None),
+            Fault::Delay(delay) => (None, Some(delay)),
+            _ => (None, None),
+        };
+        RuleArgs {
+            kind: fault.traits().name,
+            on,
+            lba,
+            after,
+            count,
+            chance,
+            seed,
+            sense,
+            delay,
+        }
+    }
+}
+
+impl Args for Rule {
+    fn augment_args(command: Command) -> Command {
+        RuleArgs::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        RuleArgs::augment_args_for_update(command)
+    }
+}
+
+impl FromArgMatches for Rule {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Rule, clap::Error> {
+        Rule::try_from(RuleArgs::from_arg_matches(matches)?)
+            .map_err(|error| clap::Error::raw(clap::error::ErrorKind::ValueValidation, error))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Rule::from_arg_matches(matches).map(|rule| *self = rule)
+    }
+}
+
 #[doc(hidden)]
 impl Rule {
+    #[inline]
+    pub fn fault(&self) -> Fault {
+        self.fault
+    }
+
+    #[inline]
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
     pub fn parse(text: &str) -> Result<Rule> {
         let words = shlex::split(text).ok_or_else(|| error!(Invalid, "a quote is not closed"))?;
-        let parsed = RuleArgs::try_parse_from(words);
-        let rule = parsed
+        let parsed = Words::try_parse_from(words);
+        parsed
             .map_err(|error| error!(Invalid, "{}", usage_line(&error)))?
-            .rule;
-        rule.validate().map(|()| rule)
+            .rule
+            .try_into()
     }
 
     /// Whether it may keep a request waiting.
     pub fn can_hold(&self) -> bool {
-        matches!(
-            self.kind,
-            Effect::Delay | Effect::Hang | Effect::Busy | Effect::QueueFull
-        )
+        self.fault.traits().can_hold
     }
 
+    #[inline]
     pub fn strikes(&self) -> On {
-        self.on.unwrap_or(match self.kind {
-            Effect::BadSector | Effect::Corrupt | Effect::Short => On::Read,
-            Effect::LostWrite => On::Write,
-            _ => On::Any,
-        })
-    }
-
-    /// Refuses a rule that contradicts itself.
-    pub fn validate(&self) -> Result<()> {
-        self.lba.map(check_blocks).transpose()?;
-        self.chance.map(check_chance).transpose()?;
-        self.sense.map(|sense| check_sense(&sense)).transpose()?;
-        require!(self.count != Some(0), Invalid, "--count is at least 1");
-        require!(
-            self.delay <= Some(MAX_DURATION),
-            Invalid,
-            "a delay is at most 24h"
-        );
-        let (kind, on) = (self.kind, self.strikes());
-        require!(
-            kind != Effect::BadSector || self.lba.is_some(),
-            Invalid,
-            "bad-sector needs --lba"
-        );
-        require!(
-            kind != Effect::Delay || self.delay.is_some(),
-            Invalid,
-            "delay needs --delay, as in --delay 10ms"
-        );
-        require!(
-            kind == Effect::Delay || self.delay.is_none(),
-            Invalid,
-            "--delay goes only with the kind delay"
-        );
-        require!(
-            kind == Effect::Error || self.sense.is_none(),
-            Invalid,
-            "--sense goes only with the kind error"
-        );
-        require!(
-            kind != Effect::LostWrite || matches!(on, On::Write | On::Any),
-            Invalid,
-            "lost-write strikes only writes; leave --on out"
-        );
-        require!(
-            kind != Effect::Short || matches!(on, On::Read | On::Any),
-            Invalid,
-            "short strikes only reads, since TCMU reports no residual for a write; leave --on out"
-        );
-        require!(
-            on != On::Flush || self.lba.is_none(),
-            Invalid,
-            "a flush has no blocks; leave --lba out"
-        );
-        require!(
-            on != On::Flush || kind != Effect::Corrupt,
-            Invalid,
-            "a flush has no data to corrupt; use --on read or --on write"
-        );
-        Ok(())
+        self.scope
+            .on
+            .unwrap_or_else(|| self.fault.traits().default_on)
     }
 
     pub fn validate_for(&self, blocks: u64, timeout: Duration) -> Result<()> {
-        self.validate()?;
-        if let Some(Blocks { last, .. }) = self.lba {
+        if let Some(Blocks { last, .. }) = self.scope.lba {
             require!(
                 last < blocks,
                 Invalid,
@@ -322,9 +361,9 @@ impl Rule {
         }
         let (longest, timeout) = (longest_hold(timeout), humantime::format_duration(timeout));
         require!(
-            self.delay.is_none_or(|delay| delay < longest),
+            !matches!(self.fault, Fault::Delay(delay) if delay >= longest),
             Invalid,
-            "a delay must end well before the disk's timeout of {timeout}; keep it under {longest:?}, or create the disk with a longer --timeout"
+            "a delay must end well before the disk's timeout of {timeout}; keep it under {longest:?}, or create the disk with a longer `timeout`"
         );
         Ok(())
     }
@@ -332,23 +371,23 @@ impl Rule {
     /// What is valid but will not do what its author is likely to expect.
     pub fn warnings(&self, disk: &Options) -> Vec<String> {
         let on = self.strikes();
-        let writes_alone = on == On::Write || self.kind == Effect::LostWrite;
+        let writes_alone = on == On::Write || self.fault == Fault::LostWrite;
         let cases = [
             (
                 on == On::Flush && !disk.is_volatile(),
-                "Linux never sends a flush to a disk with no write cache, so it will not meet this rule; create the disk with --cache volatile",
+                "Linux never sends a flush to a disk with no write cache, so it will not meet this rule; create the disk with `cache=volatile`",
             ),
             (
                 writes_alone && disk.is_read_only(),
                 "the disk is read-only, so a rule on writes never strikes",
             ),
             (
-                self.chance == Some(0.0),
-                "a rule with --chance 0 never strikes",
+                self.scope.chance == Some(0.0),
+                "a rule with `chance=0` never strikes",
             ),
             (
-                self.seed != 0 && self.chance.is_none() && self.kind != Effect::Corrupt,
-                "--seed has no effect without --chance",
+                self.scope.seed != 0 && self.scope.chance.is_none() && self.fault != Fault::Corrupt,
+                "`seed` has no effect without `chance`",
             ),
         ];
         cases
@@ -362,9 +401,7 @@ impl Rule {
 /// The words that would make the rule again.
 impl fmt::Display for Rule {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let name = |choice: Option<clap::builder::PossibleValue>| {
-            choice.map(|choice| choice.get_name().to_owned())
-        };
+        let args = RuleArgs::from(self.clone());
         let blocks = |Blocks { first, last }| {
             if first == last {
                 first.to_string()
@@ -373,31 +410,27 @@ impl fmt::Display for Rule {
             }
         };
         let flags = [
-            ("on", name(self.strikes().to_possible_value())),
-            ("lba", self.lba.map(blocks)),
-            ("after", (self.after > 0).then(|| self.after.to_string())),
-            ("count", self.count.map(|count| count.to_string())),
-            ("chance", self.chance.map(|chance| chance.to_string())),
-            ("seed", (self.seed > 0).then(|| self.seed.to_string())),
+            ("on", Some(choice_name(&self.strikes()))),
+            ("lba", args.lba.map(blocks)),
+            ("after", (args.after > 0).then(|| args.after.to_string())),
+            ("count", args.count.map(|count| count.to_string())),
+            ("chance", args.chance.map(|chance| chance.to_string())),
+            ("seed", (args.seed > 0).then(|| args.seed.to_string())),
             (
                 "sense",
-                self.sense
+                args.sense
                     .map(|[key, code, qualifier]| format!("{key:02X}/{code:02X}/{qualifier:02X}")),
             ),
             (
                 "delay",
-                self.delay.map(|delay| {
+                args.delay.map(|delay| {
                     humantime::format_duration(delay)
                         .to_string()
                         .replace(' ', "")
                 }),
             ),
         ];
-        write!(
-            out,
-            "{}",
-            name(self.kind.to_possible_value()).unwrap_or_default()
-        )?;
+        write!(out, "{}", choice_name(&args.kind))?;
         flags.iter().try_for_each(|(flag, value)| {
             value
                 .as_ref()

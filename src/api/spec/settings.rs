@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clap::{Args, value_parser};
 
-use super::options::parse_limit;
 use crate::api::values::parse_duration;
+use crate::api::values::parse_limit;
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]

@@ -54,7 +54,79 @@ pub enum Transport {
     NbdListener(NbdAddress),
 }
 
+/// What a transport's clients speak. The table of options says which can present each.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Interface {
+    Scsi,
+    Ublk,
+    NbdDevice,
+    NbdServer,
+}
+
+/// Whether a path has a block device on this machine, and how that comes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum DeviceOrigin {
+    None,
+    /// The kernel makes one before the path is plugged in.
+    New,
+    /// The SCSI disk driver makes one a moment later.
+    Scanned,
+    /// The path takes over one that exists.
+    Reused,
+}
+
+/// What a transport can do.
+#[derive(Debug, Clone, Copy)]
+pub struct Abilities {
+    /// As messages name it.
+    pub name: &'static str,
+    pub interface: Interface,
+    pub needs_root: bool,
+    pub device: DeviceOrigin,
+    /// Several hosts, targets and LUNs.
+    pub has_layouts: bool,
+    /// It states sizes as SCSI does. Otherwise they are 32-bit bytes or powers of two, and zones are all alike.
+    pub states_any_size: bool,
+    /// What its longest transfer is a multiple of.
+    pub transfer_unit: u64,
+    pub shows_physical: bool,
+}
+
 impl Transport {
+    pub fn abilities(&self) -> Abilities {
+        let direct = |name, interface, device| Abilities {
+            name,
+            interface,
+            needs_root: true,
+            device,
+            has_layouts: false,
+            states_any_size: false,
+            transfer_unit: 1,
+            shows_physical: true,
+        };
+        let scsi = |name, device| Abilities {
+            states_any_size: true,
+            ..direct(name, Interface::Scsi, device)
+        };
+        match self {
+            Transport::Loop => Abilities {
+                has_layouts: true,
+                ..scsi("tcm_loop", DeviceOrigin::Scanned)
+            },
+            Transport::Iscsi(_) => scsi("iSCSI", DeviceOrigin::None),
+            Transport::Ublk => direct("ublk", Interface::Ublk, DeviceOrigin::New),
+            Transport::NbdDevice { .. } => Abilities {
+                transfer_unit: 1024,
+                shows_physical: false,
+                ..direct("/dev/nbdN", Interface::NbdDevice, DeviceOrigin::Reused)
+            },
+            Transport::NbdListener(_) => Abilities {
+                needs_root: false,
+                ..direct("NBD", Interface::NbdServer, DeviceOrigin::None)
+            },
+        }
+    }
+
     pub fn validate(&self) -> Result<()> {
         match self {
             Transport::Loop | Transport::Ublk => Ok(()),
@@ -139,7 +211,7 @@ impl IscsiAccess {
         require!(
             portal.ip().is_loopback() || !self.allow.is_empty() || self.chap.is_some(),
             Invalid,
-            "anyone who can reach {portal} could use the disk; add --allow IQN, or --chap-user with a secret"
+            "anyone who can reach {portal} could use the disk; add `allow=IQN`, or `chap-user` with a secret"
         );
         for (what, text) in self
             .chap

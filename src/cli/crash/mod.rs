@@ -67,7 +67,7 @@ fn check_usage(arguments: &CrashArgs, spec: &DiskSpec) -> crate::api::Result<()>
 
 fn describe(arguments: &mut CrashArgs) -> Result<DiskSpec> {
     let disk = &mut arguments.disk;
-    disk.options.model.record = true;
+    disk.options.device.record = true;
     if disk.scsi_debug.is_none() {
         disk.block_size.get_or_insert(DEFAULT_BLOCK_SIZE);
         disk.size = disk

@@ -19,7 +19,7 @@ use self::parameters::Parameters;
 use crate::api::limits::MAX_PATHS;
 use crate::api::{
     Cache, DeviceOptions, DeviceType, Discard, DiskSpec, Layout, Options, Origin, Result, Rule,
-    Source, Transport, check_block_size, error, refuse, require,
+    Source, check_block_size, error, refuse, require,
 };
 
 const MIB: u64 = 1 << 20;
@@ -287,13 +287,16 @@ impl ScsiDebug {
 
         let limits = read_limits(given, block, exponent, mebibytes * MIB, !zoned && !cdrom)?;
         let zones = read_zones(given, size)?;
-        let model = DeviceOptions {
+        let device = DeviceOptions {
             revision: given.text("inq_rev")?.or(Some("0191".into())),
             removable: given.switch("removable")?,
             ignore_eject: true,
             device_type: cdrom.then_some(DeviceType::Cdrom),
             multi_lun: hosts * u64::from(layout.targets * layout.luns) > 1,
-            ..if zoned { zones.or(&limits) } else { limits }
+            zoned: zones.zoned.filter(|_| zoned),
+            zone_conventional: zones.zone_conventional.filter(|_| zoned),
+            zone_max_open: zones.zone_max_open.filter(|_| zoned),
+            ..limits
         };
         let options = Options {
             physical: (exponent > 0).then_some(block_size << exponent),
@@ -301,7 +304,7 @@ impl ScsiDebug {
             product: given.text("inq_product")?.or(Some("scsi_debug".into())),
             read_only: given.switch("wp")?,
             cache: (opts & NO_WRITE_CACHE == 0 && !cdrom).then_some(Cache::Volatile),
-            model,
+            device,
             ..Options::default()
         };
         let table = match given.number("num_parts", 0)? {
@@ -334,13 +337,8 @@ impl ScsiDebug {
 
     /// Fills in what the other flags have left open. The result needs `self` until the disk is made.
     pub fn complete(&self, spec: &mut DiskSpec) -> Result<()> {
-        let (own, theirs) = (&mut spec.options, self.options.clone());
-        own.physical = own.physical.or(theirs.physical);
-        own.vendor = own.vendor.take().or(theirs.vendor);
-        own.product = own.product.take().or(theirs.product);
-        own.cache = own.cache.or(theirs.cache);
-        own.read_only |= theirs.read_only;
-        own.model = std::mem::take(&mut own.model).or(&theirs.model);
+        let own = &mut spec.options;
+        own.fill_from(&self.options, |row| !spec.turned_off.has(row.key));
         if let Some(table) = &self.table {
             require!(
                 own.from.is_none() && spec.source == Source::Empty,
@@ -359,7 +357,7 @@ impl ScsiDebug {
             "add_host and --paths both say how many hosts there are; leave one out"
         );
         spec.paths = self.hosts.unwrap_or(spec.paths);
-        if matches!(spec.transport, Transport::Loop) || self.options.model.multi_lun {
+        if spec.transport.abilities().has_layouts || self.options.device.multi_lun {
             spec.layout = Some(self.layout);
         }
         Ok(())

@@ -16,7 +16,7 @@ fn parameters_are_spelled_as_for_the_kernel() {
         r#" dev-size-mb=1 dev_size_mb=0x10  removable wp=N inq_vendor="A B" opt_blks=010 delay=0 "#,
     )
     .unwrap();
-    let (options, model) = (&spec.options, &spec.options.model);
+    let (options, model) = (&spec.options, &spec.options.device);
     assert_eq!((spec.size, model.io_opt), (Some(16 * MIB), Some(4096)));
     assert!(model.removable && !options.read_only && spec.faults.is_empty());
     assert_eq!(options.vendor.as_deref(), Some("A B"));

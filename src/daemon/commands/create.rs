@@ -1,6 +1,7 @@
 //! Making a disk for `create`, `clone` and `run`.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
 
@@ -16,20 +17,20 @@ use crate::daemon::state::entry::Entry;
 use crate::engine::{Config, Metadata, Phase, new_id};
 use crate::host::{Process, lio};
 
-/// Until it is complete it goes with the client, so that no failure leaves half a disk.
-fn unfinished(mut config: Config, client: Process) -> Result<Metadata> {
+/// Until it is complete it goes with this daemon, so that no kill leaves half a disk.
+fn unfinished(mut config: Config) -> Result<Metadata> {
     // A saved configuration does not load such a disk again.
     if config.options.origin.is_some() {
         config.options.forget_image();
     }
     config.options.to_cfgstring()?;
     Ok(Metadata {
-        owner: Some(client),
+        owner: Process::current(),
         ..Metadata::new(config, Phase::Creating)
     })
 }
 
-fn begin(daemon: &Daemon, spec: &DiskSpec, client: Process) -> Result<Arc<Entry>> {
+fn begin(daemon: &Daemon, spec: &DiskSpec) -> Result<Arc<Entry>> {
     let name = &spec.name;
     // targetcli may have deleted it a moment ago, with the announcement still on its way.
     if let Ok(entry) = daemon.registry.get(name) {
@@ -48,14 +49,13 @@ fn begin(daemon: &Daemon, spec: &DiskSpec, client: Process) -> Result<Arc<Entry>
                 Some(point) => parent.freeze_at(point)?,
                 None => parent.freeze(source.tag.as_deref())?,
             };
-            let metadata = unfinished(parent.config().of_clone(spec, frozen.size)?, client)?;
+            let metadata = unfinished(parent.config().of_clone(spec, frozen.size)?)?;
             parent.make_clone(&frozen, new_id(), metadata)?
         }
-        _ => daemon
-            .storage
-            .create(unfinished(Config::of(spec)?, client)?)?,
+        _ => daemon.storage.create(unfinished(Config::of(spec)?)?)?,
     };
     let entry = Entry::new(disk, &daemon.labels);
+    entry.is_being_made.store(true, SeqCst);
     daemon
         .registry
         .add(&entry)
@@ -74,12 +74,12 @@ fn complete(
     let image_len = match (&spec.source, spec.image_to_open()) {
         (Source::Image(_), _) => {
             connection.reply(Ok(()))?;
-            loading::receive_image(connection, disk)?
+            loading::receive_image(connection, disk, disk)?
         }
         (_, Some(path)) => loading::read_image(path, spec.options.image, disk)?,
         _ => 0,
     };
-    if image_len > 0 && spec.block_size.is_none() && !spec.options.model.is_cdrom() {
+    if image_len > 0 && spec.block_size.is_none() && !spec.options.device.is_cdrom() {
         disk.take_block_size_of_gpt()?;
     }
     disk.finish_loading(image_len)?;
@@ -88,11 +88,15 @@ fn complete(
     for rule in &spec.faults {
         faults::add(connection, entry, rule.clone())?;
     }
-    if spec.owned {
-        owners::watch(daemon, client)?;
-    } else {
-        disk.edit(|metadata| metadata.owner = None)?;
+    {
+        // A `delete` that has begun keeps its claim.
+        let _lock = entry.lock()?;
+        let owner = spec.owned.then_some(client);
+        disk.edit(|metadata| metadata.owner = owner)?;
+        owner.map_or(Ok(()), |owner| owners::watch(daemon, entry, owner))?;
+        entry.is_being_made.store(false, SeqCst);
     }
+    connection.announce(&disk.id);
     Ok(connection.reply(Ok(paths))?)
 }
 
@@ -103,7 +107,7 @@ pub fn create(
     spec: &DiskSpec,
     client: Process,
 ) -> Result<()> {
-    let entry = begin(daemon, spec, client)?;
+    let entry = begin(daemon, spec)?;
     let created = complete(daemon, connection, &entry, spec, client);
     if created.is_ok() {
         log::info!(

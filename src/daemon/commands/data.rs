@@ -7,52 +7,53 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use scsi::Attention;
 
-use super::paths::DEVICE_TIMEOUT;
 use crate::api::{Connection, Frame, SaveHeader, TraceHeader, pack_trace, refuse};
 use crate::daemon::disks::loading::serve_hidden;
+use crate::daemon::disks::stale::{self, Reach};
 use crate::daemon::state::entry::Entry;
-use crate::engine::{Disk, Trace, new_id};
+use crate::engine::{Disk, Phase, Trace, new_id};
 use crate::host::lio::Export;
-use crate::host::{BlockDevice, Uevents, Usage};
+use crate::host::{BlockDevice, Usage};
 use crate::image::{PIECE, can_send_from_file, send_from_file, widen};
 use crate::transport::tcmu::identity;
 
 const TRACE_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Replaces a disk's bytes such that no page cache keeps the old ones or writes them back.
-fn swap_contents(
+fn replace_bytes(
     connection: &mut Connection,
-    disk: &Disk,
-    devices: &[BlockDevice],
+    entry: &Arc<Entry>,
     attention: Attention,
-    swap: impl FnOnce() -> crate::api::Result<()>,
+    replace: impl FnOnce() -> crate::api::Result<()>,
 ) -> Result<()> {
-    disk.while_draining(|| {
-        BlockDevice::drop_page_caches(devices.iter().flat_map(BlockDevice::stack))?;
-        anyhow::Ok(swap()?)
-    })?;
-    for device in devices {
-        BlockDevice::drop_page_caches(device.stack())?;
-        // Some devices can have no partitions, and refuse to look for any.
-        if device.reread_partitions().is_err() && !device.partitions().is_empty() {
-            let path = device.path();
-            connection.warn(format!(
-                "the kernel keeps the partitions that {path} had, since one is in use; end that, and run 'blockdev --rereadpt {path}'"
-            ));
+    let devices = stale::reach_of(entry);
+    entry.disk.while_draining(|| {
+        for (device, reach) in &devices {
+            // What a path that is away has cached is lost, as it would be to any writeback.
+            BlockDevice::drop_page_caches(device.stack()).or_else(|error| {
+                if *reach == Reach::Everything {
+                    Err(error)
+                } else {
+                    Ok(())
+                }
+            })?;
         }
-        Uevents::announce_change(device, Instant::now() + DEVICE_TIMEOUT)?;
-    }
-    // The kernel has collected the attention on our account, and whoever asks next should get it too.
-    if !devices.is_empty() {
-        disk.change(|state| state.raise(attention));
-    }
+        anyhow::Ok(stale::commit(
+            entry,
+            devices.iter().map(|(device, _)| device.clone()),
+            replace,
+        )?)
+    })?;
+    stale::tell(entry, Some(attention), &mut |warning| {
+        connection.warn(warning)
+    });
     Ok(())
 }
 
-pub fn rollback(connection: &mut Connection, entry: &Entry, tag: &str) -> Result<()> {
+pub fn rollback(connection: &mut Connection, entry: &Arc<Entry>, tag: &str) -> Result<()> {
     let _lock = entry.lock()?;
     let (disk, devices) = (&entry.disk, entry.local_devices(&Export::all()));
-    disk.freeze(Some(tag))?;
+    let snapshot = disk.check_rollback(tag)?;
     let (usage, name) = (Usage::now(), disk.name());
     if let Some(user) = usage.mounted(&devices) {
         refuse!(InUse, "cannot roll {name:?} back: {user}; unmount it first");
@@ -63,30 +64,30 @@ pub fn rollback(connection: &mut Connection, entry: &Entry, tag: &str) -> Result
             "cannot roll {name:?} back: {user}, which would keep what it has read; deactivate that first"
         );
     }
-    swap_contents(connection, disk, &devices, Attention::MediumChanged, || {
-        disk.rollback(tag)
+    replace_bytes(connection, entry, Attention::MediumChanged, || {
+        disk.rollback(snapshot)
     })
 }
 
-/// Returns whether the disk was off.
-pub fn power_on(connection: &mut Connection, entry: &Entry, force: bool) -> Result<bool> {
+pub fn power_on(connection: &mut Connection, entry: &Arc<Entry>, force: bool) -> Result<()> {
     let disk = &entry.disk;
     if !disk.disarm()? {
-        return Ok(false);
+        return Ok(());
     }
     let _lock = entry.lock()?;
+    // Another command may have come first.
+    if disk.metadata().phase != Phase::Off {
+        return Ok(());
+    }
     let devices = entry.local_devices(&Export::all());
     if !force && let Some(user) = Usage::now().mounted(&devices) {
         refuse!(
             InUse,
-            "{:?} stays off: {user}, and would write what it remembers from before the cut; unmount it first, or add --force",
+            "{:?} stays off: {user}, and would write what it remembers from before the cut; unmount it first, or add `force`",
             disk.name()
         );
     }
-    swap_contents(connection, disk, &devices, Attention::PowerOn, || {
-        disk.power_on()
-    })?;
-    Ok(true)
+    replace_bytes(connection, entry, Attention::PowerOn, || disk.power_on())
 }
 
 pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {

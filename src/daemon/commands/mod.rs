@@ -7,7 +7,6 @@ pub mod media;
 pub mod paths;
 pub mod port_groups;
 pub mod reports;
-pub mod zones;
 
 use std::sync::Arc;
 
@@ -35,10 +34,9 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
     {
         return Err(daemon.instance.not_yours().into());
     }
-    let (entry, disk) = (
-        |name: &str| daemon.registry.get(name),
-        |name: &str| daemon.registry.disk(name),
-    );
+    let id = connection.disk_id.take();
+    let entry = |name: &str| daemon.registry.get_if(name, id.as_deref())?.finished();
+    let disk = |name: &str| entry(name).map(|entry| entry.disk.clone());
     let done = |()| Value::Null;
     let reply = match request {
         Request::Create(spec) => {
@@ -72,9 +70,13 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
             name,
             device,
             state,
-        } => paths::set_state(&*entry(&name)?, &device, state).map(done)?,
-        Request::Resize { name, size } => paths::resize(&*entry(&name)?, size).map(done)?,
-        Request::Delete { what, force } => removal::delete(daemon, &what, force).map(done)?,
+        } => paths::set_state(connection, &entry(&name)?, &device, state).map(done)?,
+        Request::Resize { name, size } => {
+            paths::resize(connection, &entry(&name)?, size).map(done)?
+        }
+        Request::Delete { what, force } => {
+            removal::delete(daemon, &what, id.as_deref(), force).map(done)?
+        }
         Request::DeleteOwned => {
             owners::remove_disks_of(daemon, client_of(connection)?).map(done)?
         }
@@ -95,22 +97,18 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
             return Ok(connection.reply(Ok(reports::diff(daemon, &one, &other)?))?);
         }
         Request::Rollback { name, tag } => {
-            let entry = entry(&name)?;
-            data::rollback(connection, &entry, &tag)?;
-            zones::refresh_pointers(&entry).map(done)?
+            data::rollback(connection, &entry(&name)?, &tag).map(done)?
         }
         Request::FaultAdd { name, rule } => faults::add(connection, &*entry(&name)?, rule)?.into(),
         Request::FaultList { name } => to_value(disk(&name)?.report_faults())?,
         Request::FaultClear { name, id } => faults::clear(&*entry(&name)?, id).map(done)?,
         Request::PowerCut { name, cut } => disk(&name)?.power_cut(cut).map(done)?,
         Request::PowerOn { name, force } => {
-            let entry = entry(&name)?;
-            if data::power_on(connection, &entry, force)? {
-                zones::refresh_pointers(&entry)?;
-            }
-            Value::Null
+            data::power_on(connection, &entry(&name)?, force).map(done)?
         }
-        Request::Eject { name, force } => media::eject(&*entry(&name)?, force).map(done)?,
+        Request::Eject { name, force } => {
+            media::eject(connection, &*entry(&name)?, force).map(done)?
+        }
         Request::Insert { name, image } => {
             let loader = image.then(|| client_of(connection)).transpose()?;
             media::insert(daemon, connection, &*entry(&name)?, loader).map(done)?

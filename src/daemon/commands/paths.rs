@@ -3,24 +3,20 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::faults;
 use super::port_groups;
-use crate::api::{Connection, PathState, Place, Transport, refuse, require};
+use crate::api::{Connection, DeviceOrigin, PathState, Place, Transport, refuse, require};
 use crate::daemon::disks::adoption;
 use crate::daemon::disks::links;
 use crate::daemon::disks::rings;
+use crate::daemon::disks::stale::{self, DEVICE_TIMEOUT};
 use crate::daemon::state::context::{Daemon, is_root};
 use crate::daemon::state::entry::{Entry, Ring};
 use crate::host::lio::{self, Export};
-use crate::host::{
-    BlockDevice, Helper, Task, Uevents, access, kernel_version, load_module, nodes, udev_runs,
-};
-use crate::transport::{Path, nbd, ublk};
-
-/// How long the kernel and udev get to set a device up.
-pub const DEVICE_TIMEOUT: Duration = Duration::from_secs(60);
+use crate::host::{BlockDevice, Uevents, access, kernel_version, load_module, nodes, udev_runs};
+use crate::transport::{DRIVERS, Path};
 
 /// Memory has no seek time for a scheduler to save, nor a reason to throttle writes for the sake of reads.
 fn queue_settings(device: &BlockDevice) -> [(&'static str, &'static str); 2] {
@@ -70,7 +66,7 @@ impl AnyPath {
     /// Waits until the kernel and udev have finished with its device, if it has one, and tunes that.
     fn await_device(
         &self,
-        transport: &Transport,
+        origin: DeviceOrigin,
         from_kernel: &Uevents,
         when_ready: &Uevents,
     ) -> Result<()> {
@@ -79,7 +75,7 @@ impl AnyPath {
             match (self.device(), self) {
                 (Some(device), _) => break device,
                 // The SCSI disk driver takes a LUN up a moment after the scan.
-                (None, AnyPath::Export(export)) if matches!(transport, Transport::Loop) => {
+                (None, AnyPath::Export(export)) if origin == DeviceOrigin::Scanned => {
                     let scanned = export.scsi_device().is_some_and(|folder| folder.exists());
                     ensure!(
                         scanned && Instant::now() < deadline,
@@ -90,7 +86,7 @@ impl AnyPath {
                 (None, _) => return Ok(()),
             }
         };
-        if matches!(transport, Transport::NbdDevice { .. }) {
+        if origin == DeviceOrigin::Reused {
             // The kernel looks for its partitions when it is first opened, which is otherwise udev's doing.
             if !udev_runs() {
                 device.make_nodes()?;
@@ -135,7 +131,7 @@ fn plug(
     let backstore = || port_groups::backstore_for(daemon, entry, place);
     let path: Arc<dyn Path> = match transport {
         Transport::Loop => {
-            if disk.config().options.model.is_cdrom() {
+            if disk.config().options.device.is_cdrom() {
                 load_module("sr_mod", "SCSI CD-ROM driver")?;
             }
             return lio::loopback::export(
@@ -156,11 +152,10 @@ fn plug(
             )
             .map(AnyPath::Export);
         }
-        Transport::Ublk => Arc::new(ublk::Device::create(&daemon.labels, disk)?),
-        Transport::NbdDevice { sockets } => {
-            Arc::new(nbd::Device::create(&daemon.labels, disk, *sockets)?)
-        }
-        Transport::NbdListener(address) => Arc::new(nbd::Listener::create(disk, address)?),
+        _ => DRIVERS
+            .iter()
+            .find_map(|driver| driver.plug(transport, &daemon.labels, disk))
+            .context("no driver serves that transport")??,
     };
     entry.add_direct_path(path.clone());
     path.device()
@@ -203,9 +198,9 @@ pub fn attach(
     places: &[Place],
 ) -> Result<Vec<String>> {
     require!(
-        is_root() || places.is_empty() || matches!(transport, Transport::NbdListener(_)),
+        is_root() || places.is_empty() || !transport.abilities().needs_root,
         PermissionDenied,
-        "a block device or an iSCSI target needs root; run it with sudo, or use --via nbd --listen SOCKET"
+        "a block device or an iSCSI target needs root; run it with sudo, or use `via=nbd` `listen=SOCKET`"
     );
     // targetcli may have deleted its backstore a moment ago, with the announcement still on its way.
     adoption::settle_if_deleted(daemon, entry);
@@ -220,13 +215,14 @@ pub fn attach(
     let earlier = entry.backstores();
     let mut plugged = Vec::new();
     let attached = places.iter().try_for_each(|&place| {
-        if matches!(transport, Transport::NbdListener(_) | Transport::Iscsi(_)) {
+        let origin = transport.abilities().device;
+        if origin == DeviceOrigin::None {
             return plug(daemon, entry, transport, place, plugged.last())
                 .map(|path| plugged.push(path));
         }
         let (from_kernel, when_ready) = (Uevents::from_kernel()?, Uevents::when_ready()?);
         let path = plug(daemon, entry, transport, place, plugged.last())?;
-        let ready = path.await_device(transport, &from_kernel, &when_ready);
+        let ready = path.await_device(origin, &from_kernel, &when_ready);
         plugged.push(path);
         ready
     });
@@ -279,6 +275,14 @@ fn chosen_paths(entry: &Entry, device: Option<&str>) -> Result<Vec<AnyPath>> {
 pub fn detach(entry: &Entry, device: Option<&str>) -> Result<()> {
     let _lock = entry.lock()?;
     let paths = chosen_paths(entry, device)?;
+    // A socket whose file is gone may still have clients.
+    for path in entry
+        .known_direct_paths()
+        .iter()
+        .filter(|path| device.is_none() && path.is_gone())
+    {
+        entry.remove_direct_path(path)?;
+    }
     for export in paths.iter().filter_map(AnyPath::export) {
         lio::alua::end_transition(&export.backstore, PathState::Unavailable);
     }
@@ -300,11 +304,18 @@ pub fn detach(entry: &Entry, device: Option<&str>) -> Result<()> {
 }
 
 /// It takes no lock: whoever has that may be waiting for this very path.
-pub fn set_state(entry: &Entry, device: &str, state: PathState) -> Result<()> {
+pub fn set_state(
+    connection: &mut Connection,
+    entry: &Arc<Entry>,
+    device: &str,
+    state: PathState,
+) -> Result<()> {
     chosen_paths(entry, Some(device))?
         .iter()
         .try_for_each(|path| match path.export() {
-            Some(export) => port_groups::set_state(entry, export, state),
+            Some(export) => port_groups::set_state(entry, export, state).map(|()| {
+                port_groups::tell(entry, export, &mut |warning| connection.warn(warning))
+            }),
             None => refuse!(
                 Unsupported,
                 "only a SCSI path has a state; to pull {}, use detach",
@@ -313,21 +324,14 @@ pub fn set_state(entry: &Entry, device: &str, state: PathState) -> Result<()> {
         })
 }
 
-pub fn resize(entry: &Entry, size: u64) -> Result<()> {
+pub fn resize(connection: &mut Connection, entry: &Arc<Entry>, size: u64) -> Result<()> {
     let _lock = entry.lock()?;
     entry.disk.state().require_data()?;
     let direct = entry.direct_paths();
     direct.iter().try_for_each(|path| path.check_can_grow())?;
-    let size = entry.disk.grow(size)?;
-    entry.write_size()?;
-    direct.iter().try_for_each(|path| path.grow(size))?;
-    for device in entry.scsi_devices(&Export::all()) {
-        Task::Write(vec![(device.sysfs().join("device/rescan"), "1".to_owned())]).run()?;
-        ensure!(
-            device.size() >= Some(size),
-            "the disk has grown, but {} does not show it; see dmesg, and run resize again",
-            device.path()
-        );
-    }
+    stale::commit(entry, [], || entry.disk.grow(size))?;
+    let warn = &mut |warning| connection.warn(warning);
+    entry.write_size(warn);
+    stale::tell(entry, None, warn);
     Ok(())
 }

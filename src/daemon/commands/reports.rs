@@ -1,5 +1,7 @@
 //! What `list`, `stats` and `doctor` are told. None of it waits for a disk's I/O, or holds that up.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use crate::api::{
     Cache, DeviceOptions, Difference, DiskOrSnapshot, DiskReport, Result, StatsReport, Status,
 };
@@ -22,6 +24,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
     let ring_problem = entry.rings().iter().find_map(|ring| ring.problem());
     let (state, problem) = match &metadata.phase {
         Phase::Failed(reason) => ("not-ready", Some(reason.clone())),
+        _ if entry.is_being_made.load(SeqCst) => ("loading", ring_problem),
         _ if ring_problem.is_some() && entry.direct_paths().is_empty() => {
             ("not-ready", ring_problem)
         }
@@ -63,11 +66,11 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
         },
         log_bytes,
         persist: options.persist,
-        model: DeviceOptions {
-            removable: options.model.is_removable(),
-            device_type: Some(options.model.device_type.unwrap_or_default()),
+        options: DeviceOptions {
+            removable: options.device.is_removable(),
+            device_type: Some(options.device.device_type.unwrap_or_default()),
             revision: Some(identity.revision),
-            ..options.model.clone()
+            ..options.device.clone()
         },
         locked: metadata.tray.locked,
         faults: metadata.faults.rules().len(),

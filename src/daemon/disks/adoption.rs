@@ -215,7 +215,7 @@ fn placeholder_disk(id: String, backstore: &Backstore, reason: String) -> Result
 
 fn is_one_of_several(backstore: &Backstore) -> bool {
     Options::from_cfgstring(&backstore.config)
-        .is_ok_and(|options| options.model.has_backstore_per_path())
+        .is_ok_and(|options| options.device.has_backstore_per_path())
 }
 
 pub fn disk_name<'a>(daemon: &Daemon, backstore: &'a Backstore) -> &'a str {
@@ -279,7 +279,7 @@ fn rejoin(daemon: &Daemon, entry: Arc<Entry>, backstore: &Backstore) -> Result<A
         // Its manifest could not be read, so the backstore is all that we know of it.
         disk.edit(|metadata| metadata.config = placeholder(backstore, &geometry))?;
         daemon.registry.add_as(&entry, disk_name(daemon, backstore));
-    } else if disk.config().options.model.is_removable() {
+    } else if disk.config().options.device.is_removable() {
         // Its size is its medium's, which a kill may have kept from the backstore.
         backstore.write("attrib/dev_size", &disk.config().size.to_string())?;
     } else if follow_size(disk, backstore, geometry.size) {

@@ -1,5 +1,6 @@
 //! Filling a disk from an image. The daemon only stores bytes: a client or a helper process decodes them.
 
+use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
@@ -14,7 +15,7 @@ use crate::api::{
     self, Connection, Error, ErrorKind, Frame, ImageOptions, LoadStep, PROTOCOL, mismatch, require,
 };
 use crate::daemon::state::events::spawn;
-use crate::engine::{Disk, Hidden, new_id};
+use crate::engine::{Disk, Hidden, Watcher, new_id};
 use crate::host::{Helper, sys, write_attribute};
 use crate::image::{Image, for_each_run};
 use crate::transport::nbd;
@@ -39,7 +40,7 @@ impl Helper for ReadImage {
         require!(
             !std::fs::metadata(path).is_ok_and(|found| found.file_type().is_fifo()),
             Invalid,
-            "the image {path:?} is a pipe; use 'tcmu-mem create --from'"
+            "the image {path:?} is a pipe; use 'tcmu-mem create' with `from`"
         );
         let warn = |warning: &str| eprintln!("{}", api::one_line(warning));
         let image = Image::open(path, self.options, ProgressBar::hidden(), warn)?;
@@ -76,8 +77,29 @@ pub fn serve_hidden(
     Ok(nbd::Client::serve(socket.into(), &hidden.0, None)?)
 }
 
-/// Fills an empty disk, and returns the image's length.
-pub fn receive_image(sender: &mut Connection, disk: &Disk) -> api::Result<u64> {
+/// Ends a wait for the sender.
+struct HangUp(UnixStream);
+
+impl Watcher for HangUp {
+    fn wake(&self) {
+        let _ = self.0.shutdown(Shutdown::Read);
+    }
+}
+
+/// Fills an empty disk, and returns the image's length. It ends at once if the disk that it is for is deleted.
+pub fn receive_image(sender: &mut Connection, disk: &Disk, meant_for: &Disk) -> api::Result<u64> {
+    let hang_up = Arc::new(HangUp(sender.socket().try_clone()?));
+    meant_for.add_deletion_watcher(Arc::downgrade(&hang_up) as _);
+    receive_steps(sender, disk).map_err(|error| match meant_for.is_deleted() {
+        true => api::error!(
+            NotFound,
+            "the disk was deleted while its image was being loaded"
+        ),
+        false => error,
+    })
+}
+
+fn receive_steps(sender: &mut Connection, disk: &Disk) -> api::Result<u64> {
     let out_of_order = || mismatch("the steps of a load are out of order");
     let (mut unpacked, mut converted, mut clients) = (None, None, Vec::new());
     loop {
@@ -115,7 +137,7 @@ pub fn read_image(path: &Path, options: ImageOptions, disk: &Disk) -> Result<u64
         only_check: false,
     }
     .start(OwnedFd::from(theirs).into())?;
-    let received = receive_image(&mut Connection::new(ours), disk);
+    let received = receive_image(&mut Connection::new(ours), disk, disk);
     match (received, reader.wait()) {
         // A reader that stops sending has said why.
         (Err(error), Err(cause)) if error.kind == ErrorKind::Disconnected => Err(cause),

@@ -7,3 +7,4 @@ pub mod owners;
 pub mod prune;
 pub mod removal;
 pub mod rings;
+pub mod stale;

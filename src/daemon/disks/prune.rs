@@ -15,7 +15,7 @@ use crate::daemon::state::events::spawn;
 use crate::host::lio::{self, Export};
 use crate::host::{self, Link, file_name};
 use crate::transport::tcmu::timeout_of;
-use crate::transport::{self, Abandoned};
+use crate::transport::{Abandoned, DRIVERS};
 
 /// An object that is being made, or whose daemon is restarting, is unserved for less than this.
 const SECOND_LOOK: Duration = Duration::from_secs(3);
@@ -42,8 +42,9 @@ impl Leftover {
         backstores
             .chain(unfinished)
             .chain(
-                transport::labelled_devices()
-                    .into_iter()
+                DRIVERS
+                    .iter()
+                    .flat_map(|driver| driver.labelled_devices())
                     .map(Leftover::Device),
             )
             .chain(lio::empty_targets().into_iter().map(Leftover::Target))

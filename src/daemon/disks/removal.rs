@@ -16,23 +16,23 @@ use crate::host::{self, Process, Usage};
 /// Longer than any command waits for udev.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub fn delete(daemon: &Daemon, what: &DiskOrSnapshot, force: bool) -> Result<()> {
+pub fn delete(daemon: &Daemon, what: &DiskOrSnapshot, id: Option<&str>, force: bool) -> Result<()> {
     // A backstore of targetcli's may have an '@' in its name.
-    let entry = match (daemon.registry.get(&what.to_string()), &what.tag) {
+    let entry = match (daemon.registry.get_if(&what.to_string(), id), &what.tag) {
         (Err(_), Some(tag)) => {
             return Ok(daemon.registry.disk(&what.name)?.delete_snapshot(tag)?);
         }
         (entry, _) => entry?,
     };
     if force {
-        entry.disk.abandon_faults();
+        let _suspension = entry.disk.suspend_faults();
         require!(
             entry.lock_within(LOCK_TIMEOUT).is_some() || entry.disk.is_deleted(),
             InUse,
             "another command on {:?} is stuck in the kernel; resume the suspended or blocked device that is on the disk, and try again",
             entry.disk.name()
         );
-        return remove_by_force(daemon, &[entry]);
+        return remove_by_force(daemon, std::slice::from_ref(&entry));
     }
     let _lock = entry.lock()?;
     let all = Export::all();
@@ -43,7 +43,10 @@ pub fn delete(daemon: &Daemon, what: &DiskOrSnapshot, force: bool) -> Result<()>
 /// Whatever rests on these disks alone is unmounted and dismantled first.
 pub fn remove_by_force(daemon: &Daemon, entries: &[Arc<Entry>]) -> Result<()> {
     // Whoever has a disk's lock may be waiting for a request that its rules hold.
-    entries.iter().for_each(|entry| entry.disk.abandon_faults());
+    let _suspensions: Vec<_> = entries
+        .iter()
+        .map(|entry| entry.disk.suspend_faults())
+        .collect();
     let mut entries: Vec<&Entry> = entries.iter().map(|entry| &**entry).collect();
     entries.sort_by_key(|entry| &entry.disk.id);
     let (entries, _locks): (Vec<_>, Vec<_>) = entries
@@ -62,7 +65,12 @@ fn refuse_if_in_use(entry: &Entry, all: &[Export]) -> Result<()> {
         let initiator = entry.exports(all).iter().find_map(Export::initiator)?;
         Some(format!("the initiator {initiator:?} is logged in"))
     };
-    let client = || entry.direct_paths().iter().find_map(|path| path.user());
+    let client = || {
+        entry
+            .known_direct_paths()
+            .iter()
+            .find_map(|path| path.user())
+    };
     if let Some(user) = Usage::now()
         .any(&entry.devices(all))
         .or_else(remote)
@@ -70,7 +78,7 @@ fn refuse_if_in_use(entry: &Entry, all: &[Export]) -> Result<()> {
     {
         refuse!(
             InUse,
-            "{:?} is in use: {user}; end that first, or add --force",
+            "{:?} is in use: {user}; end that first, or add `force`",
             entry.disk.name()
         );
     }
@@ -84,8 +92,7 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
         .flat_map(|entry| entry.devices(all))
         .collect();
     // They go with this process from here on, so that after a kill the next daemon finishes the job.
-    let us = Process::with_pid(std::process::id() as i32);
-    let mut unserved = Vec::new();
+    let (us, mut unserved, mut earlier) = (Process::current(), Vec::new(), Vec::new());
     for entry in entries {
         entry.removing.store(true, SeqCst);
         for ring in entry.rings() {
@@ -99,10 +106,12 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
             }
         }
         // An unmount or an unplug would wait for requests that the rules hold.
-        entry.disk.abandon_faults();
-        entry
-            .disk
-            .edit_regardless(|metadata| metadata.owner = metadata.owner.or(us));
+        earlier.push((
+            entry,
+            entry.disk.metadata().owner,
+            entry.disk.suspend_faults(),
+        ));
+        entry.disk.edit_regardless(|metadata| metadata.owner = us);
     }
     let removed = while_failing_commands(&unserved, || {
         if force {
@@ -116,11 +125,14 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
             .map(|entry| remove_released(daemon, entry, all))
             .fold(Ok(()), Result::and)
     });
-    for entry in entries.iter().filter(|entry| !entry.disk.is_deleted()) {
+    for (entry, owner, _) in earlier
+        .iter()
+        .filter(|(entry, ..)| !entry.disk.is_deleted())
+    {
         entry.removing.store(false, SeqCst);
-        entry.disk.edit_regardless(|metadata| {
-            metadata.owner = metadata.owner.filter(|&owner| Some(owner) != us)
-        });
+        entry
+            .disk
+            .edit_regardless(|metadata| metadata.owner = *owner);
     }
     removed
 }
@@ -163,7 +175,7 @@ fn remove_released(daemon: &Daemon, entry: &Entry, all: &[Export]) -> Result<()>
         .filter(uio::Backstore::exists);
     let mut folders: Vec<_> = served.map(|backstore| backstore.folder()).collect();
     // A kill may have left a backstore that is labelled but was never enabled.
-    if folders.is_empty() || entry.disk.config().options.model.has_backstore_per_path() {
+    if folders.is_empty() || entry.disk.config().options.device.has_backstore_per_path() {
         folders.extend(lio::backstore::labelled_with(&entry.disk.id));
     }
     folders
@@ -177,6 +189,7 @@ fn erase(daemon: &Daemon, entry: &Entry) -> Result<()> {
     host::nodes::refresh();
     daemon.storage.erase(&entry.disk)?;
     daemon.registry.remove(entry);
+    entry.owner_watch.lock().take();
     log::info!("{}: removed", entry.disk.name());
     Ok(())
 }

@@ -6,13 +6,15 @@ mod systemd;
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::unistd::{geteuid, setsid};
 
-use crate::api::{ERROR_PREFIX, Instance};
+use crate::api::{ERROR_PREFIX, Instance, LAUNCH_ARGUMENT};
 use crate::host::{folder, inherited, init, sys};
 
 const MAX_LOG_BYTES: u64 = 1 << 20;
@@ -21,7 +23,12 @@ const SERVE: [&str; 2] = ["serve", "--until-idle"];
 
 /// Standard error closes once a daemon listens, or ours has found that another has won.
 pub fn launch() -> Result<()> {
-    sys::close_inherited_descriptors();
+    let program = std::env::current_exe().context("cannot find this program's own file")?;
+    // Whoever waits for one of them to close must not wait for a daemon.
+    if sys::close_descriptors_on_exec() {
+        return Err(Command::new(&program).arg(LAUNCH_ARGUMENT).exec())
+            .context("cannot run this program's own file");
+    }
     // The caller is left with no child to wait for.
     if sys::fork()?.is_some() {
         return Ok(());
@@ -31,7 +38,6 @@ pub fn launch() -> Result<()> {
     if systemd::await_packaged_unit(&instance) {
         return Ok(());
     }
-    let program = std::env::current_exe().context("cannot find this program's own file")?;
     let limits = inherited::reset();
     folder::make_folder(&instance)?;
     if geteuid().is_root() {

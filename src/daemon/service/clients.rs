@@ -9,9 +9,11 @@ use parking_lot::Mutex;
 
 use crate::api::{Connection, Error, ErrorKind};
 use crate::daemon::commands;
+use crate::daemon::disks::removal;
 use crate::daemon::state::context::Daemon;
 use crate::daemon::state::events::{Event, spawn};
-use crate::host::runtime::Lock;
+use crate::host::runtime::{Lock, Loss};
+use crate::host::{folder, is_same_file};
 
 /// How long a daemon that a command has started waits for that command.
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
@@ -49,12 +51,45 @@ impl Clients {
         }))
     }
 
-    pub fn accept(self: Arc<Self>, listener: &UnixListener) {
+    pub fn accept(self: &Arc<Self>, listener: UnixListener) -> Result<()> {
+        let clients = self.clone();
+        spawn("control", move || clients.accept_all(&listener))
+    }
+
+    /// A daemon that no command can reach must not keep its memory, nor touch what its successor makes.
+    pub fn follow_folder(self: Arc<Self>) {
+        let (instance, storage) = (&self.daemon.instance, &self.daemon.storage);
+        loop {
+            match self.lock.await_loss() {
+                Loss::Socket
+                    if self
+                        .lock
+                        .listen()
+                        .and_then(|listener| self.accept(listener))
+                        .is_ok() => {}
+                Loss::Socket => self.leave("with its socket gone"),
+                Loss::Moved => self.leave("since its folder has been moved"),
+                Loss::Lock => {
+                    let is_store_reachable = is_same_file(instance.store(), storage.folder());
+                    let mut lost = self.daemon.registry.all();
+                    lost.retain(|entry| !is_store_reachable || !entry.disk.has_its_manifest());
+                    removal::remove_by_force(&self.daemon, &lost)
+                        .unwrap_or_else(|error| log::error!("{error:#}"));
+                    if !is_store_reachable {
+                        folder::release_orphaned_store(storage.folder());
+                    }
+                    self.leave("since its files have been removed");
+                }
+            }
+        }
+    }
+
+    fn accept_all(self: Arc<Self>, listener: &UnixListener) {
         for stream in listener.incoming() {
             let clients = self.clone();
             if let Err(error) = stream
                 .map_err(Into::into)
-                .and_then(|stream| spawn("client", move || clients.attend(stream)))
+                .and_then(|stream| spawn("client", move || clients.serve(stream)))
             {
                 log::warn!("cannot take a client: {error:#}");
                 std::thread::sleep(Duration::from_millis(100));
@@ -62,7 +97,7 @@ impl Clients {
         }
     }
 
-    fn attend(&self, stream: UnixStream) {
+    fn serve(&self, stream: UnixStream) {
         let mut connection = Connection::new(stream);
         self.connections.lock().connected += 1;
         let request = connection.accept_request();

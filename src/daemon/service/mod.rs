@@ -6,17 +6,16 @@ pub mod recovery;
 pub mod sleep;
 
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixListener;
+
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 
 use self::clients::Clients;
-use crate::api::{Instance, Settings, human_size, one_line, refuse, require};
+use crate::api::{Instance, Settings, human_size, human_sizes, one_line, refuse, require};
 use crate::daemon::disks::adoption;
 use crate::daemon::disks::links;
 use crate::daemon::disks::owners;
@@ -55,23 +54,13 @@ fn start_logging() {
 fn memory_limit(asked: Option<u64>) -> Result<u64> {
     let memory = host::total_memory()?;
     let limit = asked.unwrap_or(memory / 2);
+    let (asked, most) = human_sizes(limit, memory);
     require!(
         limit <= memory,
         Invalid,
-        "a limit of {} is more than this machine's {} of memory; lower --limit",
-        human_size(limit),
-        human_size(memory)
+        "a limit of {asked} is more than this machine's {most} of memory; lower `limit`"
     );
     Ok(limit)
-}
-
-fn listen(instance: &Instance) -> Result<UnixListener> {
-    let socket = instance.socket();
-    let _ = std::fs::remove_file(&socket);
-    let listener = UnixListener::bind(&socket)
-        .with_context(|| format!("cannot listen on {}", socket.display()))?;
-    std::fs::set_permissions(&socket, PermissionsExt::from_mode(0o600))?;
-    Ok(listener)
 }
 
 pub fn serve(settings: &Settings) -> Result<()> {
@@ -101,7 +90,7 @@ pub fn serve(settings: &Settings) -> Result<()> {
         ),
     };
     // Clients wait in its backlog until the disks are back.
-    let listener = listen(&instance)?;
+    let listener = lock.listen()?;
     runtime::harden();
 
     let (sender, events) = channel();
@@ -139,8 +128,9 @@ pub fn serve(settings: &Settings) -> Result<()> {
     if wants_the_bus && !settings.until_idle {
         let _ = bus::start(daemon.clone())?.recv_timeout(BUS_TIMEOUT);
     }
-    let accepting = clients.clone();
-    spawn("control", move || accepting.accept(&listener))?;
+    clients.accept(listener)?;
+    let watching = clients.clone();
+    spawn("folder", move || watching.follow_folder())?;
     log::info!(
         "ready, with {} disks and a limit of {}",
         daemon.registry.count(),

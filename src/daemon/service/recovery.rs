@@ -14,18 +14,29 @@ use crate::daemon::disks::adoption;
 use crate::daemon::disks::links;
 use crate::daemon::disks::loading;
 use crate::daemon::disks::owners;
-use crate::daemon::disks::removal;
+use crate::daemon::disks::{removal, stale};
 use crate::daemon::state::context::{Daemon, Tcmu, is_root};
 use crate::daemon::state::entry::Entry;
 use crate::daemon::state::events::{Events, spawn};
-use crate::engine::{Phase, Storage};
+use crate::engine::{Disk, Metadata, Phase, Storage};
 use crate::host::runtime::Lock;
 use crate::host::{Labels, access, folder, lio};
 use crate::transport::tcmu::Pace;
-use crate::transport::{self, Abandoned, nbd};
+use crate::transport::{Abandoned, DRIVERS};
 
 /// How long the kernel may take to notice that a device's server has died.
 const DEATH_TIMEOUT: Duration = Duration::from_secs(20);
+
+fn is_doomed(metadata: &Metadata) -> bool {
+    metadata.phase == Phase::Creating || metadata.owner.is_some_and(|owner| !owner.is_alive())
+}
+
+fn labelled_devices() -> Vec<Box<dyn Abandoned>> {
+    DRIVERS
+        .iter()
+        .flat_map(|driver| driver.labelled_devices())
+        .collect()
+}
 
 /// The caller holds the instance's lock.
 pub fn resume(
@@ -36,8 +47,8 @@ pub fn resume(
 ) -> Result<Daemon> {
     let labels = Arc::new(Labels::of(instance)?);
     folder::prepare_store(instance)?;
-    let storage = Storage::new(&instance.store(), limit);
-    let disks = storage
+    let storage = Storage::new(&instance.store().canonicalize()?, limit);
+    let mut disks = storage
         .recover()
         .with_context(|| format!("cannot read {}", instance.store().display()))?;
     let daemon = Daemon {
@@ -54,7 +65,10 @@ pub fn resume(
         labels,
         reclaiming: Default::default(),
         bus_problem: Default::default(),
+        owners: Default::default(),
     };
+    // Of two that were being made with one name, the one that stays must get it.
+    disks.sort_by_cached_key(|disk| is_doomed(&disk.metadata()));
     for disk in disks {
         daemon
             .registry
@@ -81,7 +95,8 @@ pub fn resume(
         Err(error) => log::warn!("{error:#}"),
     }
     if pace.is_some() {
-        let mut devices = transport::labelled_devices();
+        let mut devices = labelled_devices();
+        forget_contested_endpoints(&daemon);
         daemon
             .registry
             .all()
@@ -126,6 +141,35 @@ fn remove_if_unserved(device: Box<dyn Abandoned>) {
     });
 }
 
+/// An earlier release kept no socket's inode, so nothing says which of two disks had a path last.
+fn forget_contested_endpoints(daemon: &Daemon) {
+    let mut claims = HashMap::<_, Vec<_>>::new();
+    for entry in daemon.registry.all() {
+        for endpoint in entry
+            .disk
+            .metadata()
+            .endpoints
+            .into_iter()
+            .filter(|endpoint| endpoint.file.is_none())
+        {
+            claims
+                .entry(endpoint.address.clone())
+                .or_default()
+                .push((entry.disk.clone(), endpoint));
+        }
+    }
+    let is_contested =
+        |claims: &Vec<(Arc<Disk>, _)>| claims.iter().any(|(disk, _)| disk.id != claims[0].0.id);
+    for (disk, endpoint) in claims.into_values().filter(is_contested).flatten() {
+        log::error!(
+            "{}: a path is lost: another disk has had {:?} too",
+            disk.name(),
+            endpoint.address
+        );
+        disk.forget_endpoint(&endpoint);
+    }
+}
+
 /// Takes over a disk's ublk and NBD paths, and takes their devices out of `devices`.
 fn resume_direct_paths(entry: &Entry, devices: &mut Vec<Box<dyn Abandoned>>) {
     let disk = &entry.disk;
@@ -139,13 +183,19 @@ fn resume_direct_paths(entry: &Entry, devices: &mut Vec<Box<dyn Abandoned>>) {
             }
         }
     }
-    for address in disk.metadata().nbd_listeners {
-        match nbd::Listener::start(disk, &address) {
-            Ok(listener) => entry.add_direct_path(Arc::new(listener)),
+    for endpoint in disk.metadata().endpoints {
+        let reopened = DRIVERS
+            .iter()
+            .find_map(|driver| driver.reopen(&endpoint, disk));
+        match reopened
+            .context("this release does not have its transport")
+            .and_then(|path| path)
+        {
+            Ok(path) => entry.add_direct_path(path),
             Err(error) => {
                 lost(error);
                 // Nobody could detach it, and a later restart would open its port unannounced.
-                nbd::Listener::forget(disk, &address);
+                disk.forget_endpoint(&endpoint);
             }
         }
     }
@@ -167,7 +217,12 @@ fn finish_interrupted_work(daemon: &Daemon) {
                 } else {
                     Ok(())
                 };
-                followed.and_then(|()| owner.map_or(Ok(()), |owner| owners::watch(daemon, owner)))
+                let owner = owner.filter(|_| !entry.disk.is_deleted());
+                followed
+                    .and_then(|()| {
+                        owner.map_or(Ok(()), |owner| owners::watch(daemon, &entry, owner))
+                    })
+                    .and_then(|()| stale::resume(&entry))
             }
         };
         if let Err(error) = outcome {
@@ -175,10 +230,7 @@ fn finish_interrupted_work(daemon: &Daemon) {
         }
     }
     lio::remove_empty_targets(&daemon.labels);
-    lio::backstore::remove_unfinished(&daemon.labels);
-    if daemon.labels.tag().is_some() {
-        lio::remove_unlabelled();
-    }
+    lio::remove_unfinished(&daemon.labels);
     hand_names_back(daemon);
     links::mend_all(daemon);
 }
@@ -211,9 +263,9 @@ pub fn delete_without_daemon(instance: &Instance, what: &DiskOrSnapshot) -> Resu
     let deleted = resume(instance, u64::MAX / 2, None, Events(channel().0)).and_then(|daemon| {
         // Nothing but a server ends the I/O of a ublk device, which an unmount waits for.
         if let Ok(entry) = daemon.registry.get(&what.to_string()) {
-            resume_direct_paths(&entry, &mut transport::labelled_devices());
+            resume_direct_paths(&entry, &mut labelled_devices());
         }
-        removal::delete(&daemon, what, true)
+        removal::delete(&daemon, what, None, true)
     });
     lock.tidy_up();
     deleted.map(|()| true)

@@ -1,7 +1,8 @@
 //! What all of the daemon's threads share.
 
-use std::sync::Arc;
+use std::io::PipeWriter;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -9,7 +10,7 @@ use super::events::Events;
 use super::registry::Registry;
 use crate::api::Instance;
 use crate::engine::Storage;
-use crate::host::Labels;
+use crate::host::{Labels, Process};
 use crate::transport::tcmu::Pace;
 
 pub struct Daemon {
@@ -27,6 +28,8 @@ pub struct Daemon {
     pub bus_problem: Mutex<Option<String>>,
     /// A thread is watching the unserved disks of other instances.
     pub reclaiming: AtomicBool,
+    /// The processes that disks go with, each with what keeps a thread waiting for it.
+    pub owners: Mutex<Vec<(Process, Weak<PipeWriter>)>>,
 }
 
 /// Only root has the kernel's block devices.

@@ -1,5 +1,7 @@
 //! A disk with the paths that lead to it, and the lock under which they change.
 
+use std::collections::BTreeSet;
+use std::io::PipeWriter;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -55,6 +57,14 @@ pub struct Entry {
     /// These two only put in order the threads that change the link, or the paths' timeouts.
     link: Mutex<()>,
     pub timeouts: Mutex<()>,
+    /// The devices that hold bytes from before a change. It is held while they are told.
+    pub stale: Mutex<BTreeSet<BlockDevice>>,
+    /// A thread waits for the path of one of those to return.
+    pub awaits_paths: AtomicBool,
+    /// `create` has not finished, and may yet remove it.
+    pub is_being_made: AtomicBool,
+    /// The thread that waits for its owner ends when the last of these is dropped.
+    pub owner_watch: Mutex<Option<Arc<PipeWriter>>>,
 }
 
 impl Entry {
@@ -68,7 +78,19 @@ impl Entry {
             direct: Mutex::default(),
             link: Mutex::default(),
             timeouts: Mutex::default(),
+            stale: Mutex::default(),
+            awaits_paths: AtomicBool::new(false),
+            is_being_made: AtomicBool::new(false),
+            owner_watch: Mutex::default(),
         })
+    }
+
+    /// Refuses a disk that its `create` may yet remove.
+    pub fn finished(self: Arc<Self>) -> Result<Arc<Entry>> {
+        match self.is_being_made.load(SeqCst) {
+            true => Err(Error::being_made(&self.disk.name())),
+            false => Ok(self),
+        }
     }
 
     /// Waits for the disk's other commands, one of which may delete it.
@@ -129,11 +151,13 @@ impl Entry {
     }
 
     /// LIO's own record of the size, which targetcli saves.
-    pub fn write_size(&self) -> Result<(), uio::Error> {
+    pub fn write_size(&self, warn: &mut dyn FnMut(String)) {
         let size = self.disk.config().size.to_string();
-        self.backstores()
-            .iter()
-            .try_for_each(|backstore| backstore.write("attrib/dev_size", &size))
+        for backstore in self.backstores() {
+            if let Err(error) = backstore.write("attrib/dev_size", &size) {
+                warn(format!("targetcli keeps the old size: {error}"));
+            }
+        }
     }
 
     pub fn add_direct_path(&self, path: Arc<dyn Path>) {
@@ -157,7 +181,7 @@ impl Entry {
         paths
     }
 
-    fn direct_devices(&self) -> impl Iterator<Item = BlockDevice> {
+    pub fn direct_devices(&self) -> impl Iterator<Item = BlockDevice> {
         self.direct_paths()
             .into_iter()
             .filter_map(|path| path.device())

@@ -35,16 +35,11 @@ impl Events {
         let _ = self.0.send(event);
     }
 
-    /// Sends the event once `wait` has returned.
-    pub fn send_after(&self, wait: impl FnOnce() + Send + 'static, event: Event) -> Result<()> {
+    pub fn send_later(&self, delay: Duration, event: Event) -> Result<()> {
         let events = self.clone();
         spawn("wait", move || {
-            wait();
+            std::thread::sleep(delay);
             events.send(event);
         })
-    }
-
-    pub fn send_later(&self, delay: Duration, event: Event) -> Result<()> {
-        self.send_after(move || std::thread::sleep(delay), event)
     }
 }

@@ -42,8 +42,16 @@ impl Registry {
             .ok_or_else(|| Error::no_such_disk(name))
     }
 
+    /// With an id, only if the name has not passed to another disk.
+    pub fn get_if(&self, name: &str, id: Option<&str>) -> Result<Arc<Entry>> {
+        let entry = self.get(name)?;
+        id.is_none_or(|id| id == entry.disk.id)
+            .then_some(entry)
+            .ok_or_else(|| Error::deleted(name))
+    }
+
     pub fn disk(&self, name: &str) -> Result<Arc<Disk>> {
-        Ok(self.get(name)?.disk.clone())
+        Ok(self.get(name)?.finished()?.disk.clone())
     }
 
     /// A name may pass to another disk, and an id may not.

@@ -6,17 +6,10 @@ use scsi::{Attention, StoreError};
 
 use super::{Disk, State};
 use crate::api::limits::{MAX_SIZE, MAX_SNAPSHOTS};
-use crate::api::{Error, Result, SnapshotReport, error, human_size, require};
+use crate::api::{Error, Result, SnapshotReport, error, human_size, human_sizes, require};
 use crate::engine::metadata::{Metadata, Phase};
-use crate::engine::store::{Frozen, Survey};
+use crate::engine::store::{Frozen, Shortage, Survey, explain};
 use crate::engine::zones::Zones;
-
-fn from_store(error: StoreError) -> Error {
-    match error {
-        StoreError::NoSpace => error!(Limit, "{error}"),
-        StoreError::Failed => error!(System, "{error}"),
-    }
-}
 
 impl State {
     fn open_snapshot(&self, tag: &str) -> Result<Frozen> {
@@ -60,12 +53,9 @@ impl Disk {
             .config()
             .check_image_len(offset.saturating_add(data.len() as u64))?;
         state.volume.write(offset, data).map_err(|error| match error {
-            StoreError::NoSpace => error!(
-                Limit,
-                "the image does not fit the memory limit, which was reached after {}; raise the disk's limit or 'serve --limit'",
-                human_size(state.volume.used_bytes())
-            ),
-            StoreError::Failed => from_store(error),
+            StoreError::NoSpace if matches!(Shortage::last(), Shortage::DiskLimit | Shortage::DaemonLimit) => error!(
+Limit, "the image does not fit the memory limit, which was reached after {}; raise the `limit` of the disk or of 'tcmu-mem serve'", human_size(state.volume.used_bytes())),
+_ => explain(error),
         })
     }
 
@@ -93,7 +83,7 @@ impl Disk {
         };
         fit().map_err(|error: Error| {
             error.during(format!(
-                "the image's GPT is for {block_size}-byte blocks, which the disk gets unless --block-size says otherwise"
+                "the image's GPT is for {block_size}-byte blocks, which the disk gets unless `block-size` says otherwise"
             ))
         })?;
         state.edit(|metadata| metadata.config = config)
@@ -108,21 +98,19 @@ impl Disk {
             require!(
                 config.size > 0 || image_len > 0,
                 Invalid,
-                "the image is empty; give --size as well"
+                "the image is empty; give `size` as well"
             );
             if config.size == 0 {
                 let size = image_len.next_multiple_of(config.block_size.into());
                 config.size = config.options.capacity(size, config.block_size)?;
             }
             if let Some(zones) = Zones::of(&config, &state.volume).filter(|_| image_len > 0) {
-                zones
-                    .derive_pointers(&mut state.volume)
-                    .map_err(from_store)?;
+                zones.derive_pointers(&mut state.volume).map_err(explain)?;
             }
             if config.options.is_volatile() {
                 state.volume.flush();
             }
-            if config.options.model.record {
+            if config.options.device.record {
                 state.volume.restart_log();
             }
             state.edit(|metadata| (metadata.config, metadata.phase) = (config, Phase::Ready))?;
@@ -140,18 +128,19 @@ impl Disk {
     pub fn discard_all(&self) -> Result<()> {
         // Write pointers lie above the data.
         self.change_and_collect(|state| state.volume.discard(0, 2 * MAX_SIZE))
-            .map_err(from_store)
+            .map_err(explain)
     }
 
     pub(in crate::engine) fn erase(&self) -> Result<()> {
         self.change_and_collect(|state| {
+            let erased = state.volume.erase();
+            erased.map_err(|error| Error::from(error).during("cannot remove the disk's store"))?;
             state.runtime.deleted = true;
             state.runtime.generation += 1;
-            state
-                .volume
-                .erase()
-                .map_err(|error| Error::from(error).during("cannot remove the disk's store"))
-        })
+            Ok::<_, Error>(())
+        })?;
+        self.deletion_watchers.wake();
+        Ok(())
     }
 
     /// Returns the size in whole blocks.
@@ -160,15 +149,15 @@ impl Disk {
             let config = state.config();
             let size = config.options.capacity(size, config.block_size)?;
             require!(
-                size == config.size || config.options.model.zoned.is_none(),
+                size == config.size || config.options.device.zoned.is_none(),
                 Unsupported,
                 "{:?} is zoned, and its zones are fixed; create a larger disk",
                 config.name
             );
             require!(
-                size == config.size || !config.options.model.is_cdrom(),
+                size == config.size || !config.options.device.is_cdrom(),
                 Unsupported,
-                "{:?} is a CD-ROM, which has its disc's size; use 'tcmu-mem insert --from'",
+                "{:?} is a CD-ROM, which has its disc's size; use 'tcmu-mem insert' with `from`",
                 config.name
             );
             require!(
@@ -176,7 +165,7 @@ impl Disk {
                 Invalid,
                 "a disk can only grow, and {:?} has {} already",
                 config.name,
-                human_size(config.size)
+                human_sizes(config.size, size).0
             );
             state
                 .edit(|metadata| metadata.config.size = size)
@@ -225,18 +214,25 @@ impl Disk {
         removed.map_err(|error| Error::from(error).during("cannot remove the snapshot"))
     }
 
+    /// The snapshot, if the disk can return to it.
+    pub fn check_rollback(&self, tag: &str) -> Result<Frozen> {
+        let state = self.state();
+        state.require_data()?;
+        let snapshot = state.open_snapshot(tag)?;
+        state.require_no_log()?;
+        require!(
+            snapshot.size <= state.config().size,
+            Invalid,
+            "that snapshot is of a larger medium than {:?} has now; clone it instead",
+            state.config().name
+        );
+        Ok(snapshot)
+    }
+
     /// The disk keeps its size: what it has gained since the snapshot reads as zeros.
-    pub fn rollback(&self, tag: &str) -> Result<()> {
-        self.change_and_collect(|state| {
+    pub fn rollback(&self, snapshot: Frozen) -> Result<()> {
+        self.change_and_collect(move |state| {
             state.require_data()?;
-            state.require_no_log()?;
-            let snapshot = state.open_snapshot(tag)?;
-            require!(
-                snapshot.size <= state.config().size,
-                Invalid,
-                "that snapshot is of a larger medium than {:?} has now; clone it instead",
-                state.config().name
-            );
             state.roll_to(&snapshot);
             state.runtime.generation += 1;
             state.runtime.draining = false;
@@ -248,18 +244,18 @@ impl Disk {
     /// A new disk that shares the pages of `source`, which is of this disk.
     pub fn make_clone(&self, source: &Frozen, id: String, metadata: Metadata) -> Result<Arc<Disk>> {
         let limit = metadata.config.options.limit.unwrap_or(u64::MAX);
+        let (used, most) = human_sizes(source.used_bytes(), limit);
         require!(
             limit >= metadata.config.size.min(source.used_bytes()),
             Limit,
-            "the clone would start with {}, which is past its limit of {}; raise --limit",
-            human_size(source.used_bytes()),
-            human_size(limit)
+            "the clone would start with {used}, which is past its limit of {most}; raise `limit`"
         );
-        let volume = self
-            .state()
-            .volume
-            .clone_from(source, &id)
-            .map_err(from_store)?;
+        let state = self.state();
+        if state.runtime.deleted {
+            return Err(Error::deleted(&state.config().name));
+        }
+        let volume = state.volume.clone_from(source, &id).map_err(explain)?;
+        drop(state);
         Disk::create(id, volume, metadata)
     }
 

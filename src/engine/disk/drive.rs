@@ -15,9 +15,9 @@ impl State {
         self.require_data()?;
         let name = &self.config().name;
         require!(
-            self.config().options.model.is_removable(),
+            self.config().options.device.is_removable(),
             Invalid,
-            "{name:?} has a fixed medium; create it with --removable or --type cdrom"
+            "{name:?} has a fixed medium; create it with `removable` or `type=cdrom`"
         );
         Ok(())
     }
@@ -36,6 +36,27 @@ impl State {
             "{name:?} is off; run 'tcmu-mem power-on' first"
         );
         Ok(())
+    }
+
+    /// For a medium of this size.
+    fn require_room_for(&self, size: u64) -> Result<()> {
+        self.require_empty_drive()?;
+        let blocks = size / u64::from(self.config().block_size);
+        let mut rules = self.metadata().faults.rules().iter();
+        match rules.find(|active| {
+            active
+                .rule
+                .scope()
+                .lba
+                .is_some_and(|lba| lba.last >= blocks)
+        }) {
+            Some(active) => refuse!(
+                Invalid,
+                "rule {} names blocks past the end of the new medium; remove it with 'tcmu-mem fault clear'",
+                active.id
+            ),
+            None => Ok(()),
+        }
     }
 
     /// No request that is held for one medium may run on the next.
@@ -66,20 +87,16 @@ impl Disk {
             require!(
                 force || tray.ejected || !tray.locked,
                 InUse,
-                "an initiator has locked the medium of {name:?}; close its device or unlock it, or add --force"
+                "an initiator has locked the medium of {name:?}; close its device or unlock it, or add `force`"
             );
-            if state.config().options.is_volatile() {
-                state.volume.flush();
-            }
-            state.runtime.generation += 1;
-            state.runtime.eject_requested = false;
-            state.edit(|metadata| {
-                metadata.tray = Tray {
-                    ejected: true,
-                    locked: tray.locked && !force,
-                }
-            })
-        })
+            let (volatile, locked) = (state.config().options.is_volatile(), tray.locked && !force);
+state.check_can_edit()?;
+if volatile { state.volume.flush(); }
+state.runtime.generation += 1;
+state.runtime.eject_requested = false;
+state.edit_regardless(|metadata| metadata.tray = Tray { ejected: true, locked });
+Ok(())
+})
     }
 
     /// Puts back the medium that it had.
@@ -106,33 +123,23 @@ impl Disk {
             owner: Some(owner),
             ..Metadata::new(config, Phase::Creating)
         };
-        let next = self.make_clone(&self.freeze(None)?, id, metadata)?;
-        next.discard_all().inspect_err(|_| drop(next.erase()))?;
-        Ok(next)
+        let empty = self.state().volume.empty_instant();
+        self.make_clone(&empty, id, metadata)
+    }
+
+    pub fn check_insert(&self, next: &Disk) -> Result<()> {
+        let size = next.config().size;
+        self.state().require_room_for(size)
     }
 
     /// Inserts what `next` holds. The disk takes its size.
     pub fn insert_other(&self, next: &Disk) -> Result<()> {
         let medium = next.freeze(None)?;
         self.change_and_collect(|state| {
-            state.require_empty_drive()?;
-            let blocks = medium.size / u64::from(state.config().block_size);
-            let mut rules = state.metadata().faults.rules().iter();
-            if let Some(active) = rules.find(|active| active.rule.lba.is_some_and(|lba| lba.last >= blocks)) {
-                refuse!(
-                    Invalid,
-                    "rule {} names blocks past the end of the new medium; remove it with 'tcmu-mem fault clear'",
-                    active.id
-                );
-            }
-            // The tree and the size cannot change in one step, and a kill must not pair one with the other's past.
-            let torn = "the daemon ended while its medium was being changed; delete it and create it again";
-            state.edit(|metadata| metadata.phase = Phase::Failed(torn.to_owned()))?;
-            state.roll_to(&medium);
-            state.edit_regardless(|metadata| {
-                (metadata.config.size, metadata.phase) = (medium.size, Phase::Ready);
-                metadata.tray.ejected = false;
-            });
+            state.require_room_for(medium.size)?;
+            state.roll_to_and_edit(&medium, |metadata| {
+                (metadata.config.size, metadata.tray.ejected) = (medium.size, false)
+            })?;
             state.announce_medium();
             Ok(())
         })
@@ -144,7 +151,7 @@ impl Disk {
             state.require_data()?;
             let config = state.config();
             require!(
-                !config.options.model.is_cdrom(),
+                !config.options.device.is_cdrom(),
                 Invalid,
                 "{:?} is a CD-ROM, which has no SMART; use a disk",
                 config.name

@@ -10,9 +10,19 @@ use crate::engine::fault::draw;
 use crate::engine::metadata::Phase;
 use crate::engine::trace::Trace;
 
+#[must_use]
+pub struct Suspension<'a>(&'a Disk);
+
+impl Drop for Suspension<'_> {
+    fn drop(&mut self) {
+        self.0.change(|state| state.runtime.removals -= 1);
+    }
+}
+
 impl State {
     /// Each step leaves a state that the cut could have left, so a kill between them does no harm.
     pub(super) fn cut_power(&mut self, cut: Cut) -> Result<()> {
+        self.check_can_edit()?;
         let (zones, before) = (self.zones.as_ref(), self.zone_pointers());
         if cut.keep == Keep::Random {
             let block_size = u64::from(self.config().block_size);
@@ -21,7 +31,9 @@ impl State {
                     && draw(cut.seed, offset / block_size) & 1 == 1
             });
         }
-        self.edit(|metadata| (metadata.phase, metadata.faults.armed) = (Phase::Off, None))?;
+        self.edit_regardless(|metadata| {
+            (metadata.phase, metadata.faults.armed) = (Phase::Off, None)
+        });
         if let Some(zones) = self.zones.as_ref().filter(|_| cut.keep == Keep::Random) {
             zones.flush_prefixes(&mut self.volume, |index| draw(!cut.seed, index));
         }
@@ -42,7 +54,7 @@ impl Disk {
             require!(
                 state.config().options.is_volatile(),
                 Invalid,
-                "{name:?} has no write cache to lose; create it with --cache volatile"
+                "{name:?} has no write cache to lose; create it with `cache=volatile`"
             );
             match (&state.metadata().phase, cut.after) {
                 (Phase::Off, None) => Ok(()),
@@ -74,9 +86,10 @@ impl Disk {
     pub fn power_on(&self) -> Result<()> {
         self.change(|state| {
             state.require_data()?;
+            state.edit(|metadata| metadata.phase = Phase::Ready)?;
             state.runtime.draining = false;
             state.raise(Attention::PowerOn);
-            state.edit(|metadata| metadata.phase = Phase::Ready)
+            Ok(())
         })
     }
 
@@ -111,12 +124,14 @@ impl Disk {
         state.metadata().faults.report(state.volume.counters())
     }
 
-    /// Fails the requests that rules are holding, and clears the rules, so that nothing waits for them.
-    pub fn abandon_faults(&self) {
+    /// Fails the requests that rules are holding, and lets all others pass until the result is dropped, so that
+    /// nothing waits for them.
+    pub fn suspend_faults(&self) -> Suspension<'_> {
         self.change(|state| {
             state.runtime.generation += 1;
-            state.edit_regardless(|metadata| metadata.faults.clear(None));
+            state.runtime.removals += 1;
         });
+        Suspension(self)
     }
 
     /// Fails the held requests, and lets writes pass the rules until `work` rolls the disk back or powers it

@@ -34,7 +34,7 @@ impl Disk {
             Phase::Ready
         };
         let metadata = Metadata {
-            owner: Process::with_pid(std::process::id() as i32),
+            owner: Process::current(),
             ..Metadata::new(config, phase)
         };
         self.make_clone(source, id, metadata).map(Hidden)
@@ -53,7 +53,7 @@ impl Disk {
             config.check_image_len(size)?;
             Options::default().capacity(size, DEFAULT_BLOCK_SIZE)
         })?;
-        let empty = self.state.write().volume.freeze(0);
+        let empty = self.state().volume.empty_instant();
         self.hide(id, &empty, size, config.options.limit)
     }
 

@@ -10,9 +10,9 @@ impl State {
     fn require_log(&self) -> Result<()> {
         self.require_data()?;
         require!(
-            self.config().options.model.record,
+            self.config().options.device.record,
             Invalid,
-            "{:?} keeps no log; create it, or clone it, with --record",
+            "{:?} keeps no log; create it, or clone it, with `record`",
             self.config().name
         );
         Ok(())
@@ -21,9 +21,9 @@ impl State {
     /// Refuses a change to the bytes that no entry could stand for.
     pub(super) fn require_no_log(&self) -> Result<()> {
         require!(
-            !self.config().options.model.record,
+            !self.config().options.device.record,
             Invalid,
-            "{:?} is recording, and its log would no longer be true; use 'tcmu-mem clone', with --at for an earlier state",
+            "{:?} is recording, and its log would no longer be true; use 'tcmu-mem clone', with `at` for an earlier state",
             self.config().name
         );
         Ok(())
@@ -34,7 +34,7 @@ fn no_room(error: StoreError) -> Error {
     match error {
         StoreError::NoSpace => error!(
             Limit,
-            "the log is full, or the memory is at its limit; raise the disk's --limit or 'serve --limit', or write less"
+            "the log is full, or the memory is at its limit; raise the `limit` of the disk or of 'tcmu-mem serve', or write less"
         ),
         StoreError::Failed => error!(System, "the log is damaged"),
     }
@@ -81,7 +81,7 @@ impl Disk {
             entries: entries.ok_or_else(|| no_room(StoreError::Failed))?,
             was_full: recording.was_full,
             physical: config.physical_block_size().into(),
-            alignment: config.options.model.lowest_aligned.unwrap_or(0)
+            alignment: config.options.device.lowest_aligned.unwrap_or(0)
                 * u64::from(config.block_size),
         })
     }

@@ -21,7 +21,7 @@ pub use session::Session;
 pub use state::{Bounds, State};
 
 use super::config::Config;
-use super::metadata::Metadata;
+use super::metadata::{Endpoint, Metadata};
 use super::stats::Stats;
 use super::store::Volume;
 use crate::api::Result;
@@ -31,12 +31,32 @@ pub trait Watcher: Send + Sync {
     fn wake(&self);
 }
 
+#[derive(Default)]
+struct Watchers(Mutex<Vec<Weak<dyn Watcher>>>);
+
+impl Watchers {
+    fn add(&self, watcher: Weak<dyn Watcher>) {
+        let mut watchers = self.0.lock();
+        watchers.retain(|watcher| watcher.strong_count() > 0);
+        watchers.push(watcher);
+    }
+
+    fn wake(&self) {
+        self.0
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|watcher| watcher.wake());
+    }
+}
+
 pub struct Disk {
     /// Tells this incarnation from any other disk, of any name.
     pub id: String,
     state: RwLock<State>,
     pub stats: Stats,
-    watchers: Mutex<Vec<Weak<dyn Watcher>>>,
+    watchers: Watchers,
+    deletion_watchers: Watchers,
 }
 
 impl Disk {
@@ -45,7 +65,8 @@ impl Disk {
             id,
             state: RwLock::new(State::new(volume, metadata)),
             stats: Stats::default(),
-            watchers: Mutex::default(),
+            watchers: Watchers::default(),
+            deletion_watchers: Watchers::default(),
         })
     }
 
@@ -88,13 +109,18 @@ impl Disk {
         self.state().volume.is_on_file()
     }
 
+    /// Whether nobody has removed that from outside.
+    pub fn has_its_manifest(&self) -> bool {
+        self.state().volume.manifest_exists()
+    }
+
     /// Acts on the disk between two batches, and has every queue notice.
     pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.write();
         let outcome = change(&mut state);
         state.revise();
         drop(state);
-        self.wake_watchers();
+        self.watchers.wake();
         outcome
     }
 
@@ -121,18 +147,28 @@ impl Disk {
         self.change(|state| state.edit_regardless(change));
     }
 
-    /// Wakes a queue at every change, for as long as the queue keeps `watcher` alive.
-    pub fn add_watcher(&self, watcher: Weak<dyn Watcher>) {
-        let mut watchers = self.watchers.lock();
-        watchers.retain(|watcher| watcher.strong_count() > 0);
-        watchers.push(watcher);
+    pub fn replace_endpoint(&self, earlier: Option<&Endpoint>, new: &Endpoint) -> Result<()> {
+        self.edit(|metadata| {
+            metadata.endpoints.retain(|known| Some(known) != earlier);
+            metadata.endpoints.push(new.clone());
+        })
     }
 
-    fn wake_watchers(&self) {
-        self.watchers
-            .lock()
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|watcher| watcher.wake());
+    /// Keeps the next daemon from listening there.
+    pub fn forget_endpoint(&self, endpoint: &Endpoint) {
+        self.edit_regardless(|metadata| metadata.endpoints.retain(|known| known != endpoint));
+    }
+
+    /// Wakes a queue at every change, for as long as the queue keeps `watcher` alive.
+    pub fn add_watcher(&self, watcher: Weak<dyn Watcher>) {
+        self.watchers.add(watcher);
+    }
+
+    /// Likewise, once the disk is deleted.
+    pub fn add_deletion_watcher(&self, watcher: Weak<dyn Watcher>) {
+        self.deletion_watchers.add(watcher);
+        if self.is_deleted() {
+            self.deletion_watchers.wake();
+        }
     }
 }

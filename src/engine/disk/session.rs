@@ -7,6 +7,7 @@ use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
 use scsi::{Access, Counters, Extent, Kind, Sense, Store, StoreError, Zone, ZoneAction};
 
 use super::{Disk, State};
+use crate::engine::request::Failure;
 use crate::engine::stats::Tally;
 use crate::engine::store::Volume;
 use crate::engine::zones::Zones;
@@ -102,6 +103,15 @@ impl Session<'_> {
         Ok((zones.as_mut().ok_or(StoreError::Failed)?, volume))
     }
 
+    pub(in crate::engine) fn act_on_zones(
+        &mut self,
+        action: ZoneAction,
+        start: Option<u64>,
+    ) -> Result<(), Failure> {
+        let (zones, volume) = self.zones_to_change()?;
+        zones.manage(volume, action, start)
+    }
+
     /// The entries of earlier batches. The initiator has not heard yet of those that this one adds, so a
     /// flush in it does not cover them.
     pub(in crate::engine) fn completed_log_entries(&mut self) -> u64 {
@@ -128,7 +138,7 @@ impl Session<'_> {
         {
             log::error!("{}: {error}", state.config().name);
         }
-        self.disk.wake_watchers();
+        self.disk.watchers.wake();
     }
 
     #[inline]
@@ -169,9 +179,14 @@ impl Session<'_> {
         let changed = self.transaction.take();
         let volume = &mut self.exclusive().volume;
         let outcome = outcome.inspect_err(|_| volume.abort())?;
-        volume.commit()?;
         // It goes past the cache, or a power cut could keep half of it.
-        for bytes in changed.into_iter().flatten() {
+        let changed = changed.unwrap_or_default();
+        let reserved = changed.iter().try_for_each(|bytes| {
+            volume.reserve_flush(bytes.start, bytes.end - bytes.start, false)
+        });
+        reserved.inspect_err(|_| volume.abort())?;
+        volume.commit()?;
+        for bytes in changed {
             volume.flush_range(bytes.start, bytes.end - bytes.start)?;
         }
         Ok(outcome)
@@ -243,6 +258,18 @@ impl Store for Session<'_> {
         Ok(())
     }
 
+    fn reserve_persist(&mut self, offset: u64, len: u64, stores: bool) -> Result<(), StoreError> {
+        if !self.state().config().options.is_volatile() {
+            return Ok(());
+        }
+        self.volume_to_change()?
+            .reserve_flush(offset, len, stores)?;
+        let State { zones, volume, .. } = self.exclusive();
+        zones.as_ref().map_or(Ok(()), |zones| {
+            zones.reserve_persist(volume, &(offset..offset + len))
+        })
+    }
+
     fn persist(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
         if self.has_cached_writes() {
             self.volume_to_change()?.flush_range(offset, len)
@@ -266,8 +293,14 @@ impl Store for Session<'_> {
     }
 
     fn manage_zones(&mut self, action: ZoneAction, start: Option<u64>) -> Result<(), Sense> {
-        let (zones, volume) = self.zones_to_change()?;
-        zones.manage(volume, action, start)
+        // The trait speaks SCSI, since only a SCSI command calls it.
+        self.act_on_zones(action, start)
+            .map_err(|failure| match failure {
+                Failure::NoSpace => StoreError::NoSpace.into(),
+                Failure::TooManyOpenZones => Sense::INSUFFICIENT_ZONE_RESOURCES,
+                Failure::InvalidZone => Sense::INVALID_FIELD_IN_CDB,
+                _ => StoreError::Failed.into(),
+            })
     }
 
     fn counters(&self) -> Counters {

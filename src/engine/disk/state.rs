@@ -4,17 +4,21 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use scsi::Attention;
 
-use crate::api::{Error, Result, refuse};
+use crate::api::{Blocks, Error, Result, refuse};
 use crate::engine::config::Config;
-use crate::engine::manifest::Manifest;
+use crate::engine::manifest::{MOST_RUNS_WITHOUT_JOURNAL, Manifest};
 use crate::engine::metadata::{Metadata, Phase};
 use crate::engine::request::Failure;
-use crate::engine::store::Volume;
+use crate::engine::store::{Frozen, Volume};
 use crate::engine::trace::Trace;
 use crate::engine::zones::Zones;
+
+/// The last of the volume's counters. The rules have the first ones.
+const STALE_COUNTER: usize = 255;
 
 pub struct State {
     pub(in crate::engine) volume: Volume,
@@ -35,6 +39,8 @@ pub struct Runtime {
     pub deleted: bool,
     /// Page caches are being written out before a rollback, and rules let those writes pass.
     pub draining: bool,
+    /// So many removals are under way, for which no rule may hold a request.
+    pub removals: u32,
     /// For each SCSI unit to take and report: the latest of each kind, numbered in order from 1.
     attentions: Vec<(Attention, u64)>,
     /// The last that any unit has taken. A new unit starts after it.
@@ -44,8 +50,8 @@ pub struct Runtime {
     pub trace: Option<Arc<Trace>>,
     /// The starts of the zones whose pointers have moved behind the back of this machine's kernel.
     pub moved_zones: BTreeSet<u64>,
-    /// That kernel is being told of them.
-    pub refuses_writes: bool,
+    /// Those that this kernel is being told of, by a write that has to fail.
+    pub probed_zones: BTreeSet<u64>,
 }
 
 /// What a valid request stays within.
@@ -68,6 +74,10 @@ impl Bounds {
     }
 }
 
+fn cannot_save(error: std::io::Error) -> Error {
+    Error::from(error).during("cannot write the disk's manifest")
+}
+
 impl State {
     pub(super) fn new(mut volume: Volume, metadata: Metadata) -> State {
         // A kill may have come between the two steps of a power cut.
@@ -83,7 +93,12 @@ impl State {
         };
         state.reload_zones(None);
         match (&state.metadata.phase, &state.zones) {
-            (Phase::Ready, _) => state.recover_zones(false),
+            (Phase::Ready, zones) => {
+                if let Some(zones) = zones.as_ref().filter(|_| state.has_stale_devices()) {
+                    state.runtime.moved_zones = zones.sequential_starts();
+                }
+                state.recover_zones(false);
+            }
             (Phase::Off, Some(zones)) => {
                 // Which pointers the cut has moved was known only to the last daemon.
                 state.runtime.moved_zones = zones.sequential_starts();
@@ -124,6 +139,15 @@ impl State {
         }
     }
 
+    /// Whether a device of this machine may still have to hear of a change. It outlives the daemon.
+    pub fn has_stale_devices(&self) -> bool {
+        self.volume.counters()[STALE_COUNTER].load(Relaxed) != 0
+    }
+
+    pub fn set_stale_devices(&self, any: bool) {
+        self.volume.counters()[STALE_COUNTER].store(any.into(), Relaxed);
+    }
+
     pub fn used_bytes(&self) -> u64 {
         self.volume.used_bytes()
     }
@@ -148,12 +172,7 @@ impl State {
         match &self.metadata.phase {
             _ if self.runtime.deleted => Err(Error::deleted(name)),
             Phase::Ready | Phase::Off => Ok(()),
-            Phase::Creating | Phase::Loading => {
-                refuse!(
-                    NotReady,
-                    "{name:?} is still being made; wait until 'tcmu-mem list' shows it ready"
-                )
-            }
+            Phase::Creating | Phase::Loading => Err(Error::being_made(name)),
             Phase::Failed(reason) => refuse!(NotReady, "{name:?} is not ready: {reason}"),
         }
     }
@@ -204,13 +223,13 @@ impl State {
         self.volume.set_limit(
             options
                 .limit
-                .filter(|limit| limit < size || *size == 0 || options.model.record),
+                .filter(|limit| limit < size || *size == 0 || options.device.record),
         );
         self.runtime.plain = self.outage().is_none()
             && self.metadata.faults.is_empty()
             && self.runtime.trace.is_none()
-            && !options.model.record
-            && options.model.zoned.is_none();
+            && !options.device.record
+            && options.device.zoned.is_none();
         self.runtime.revision += 1;
     }
 
@@ -222,18 +241,59 @@ impl State {
     pub fn edit<T>(&mut self, change: impl FnOnce(&mut Metadata) -> T) -> Result<T> {
         let mut metadata = self.metadata.clone();
         let outcome = change(&mut metadata);
-        let saved = self.volume.save(&Manifest::of(&metadata));
-        saved.map_err(|error| Error::from(error).during("cannot write the disk's manifest"))?;
+        self.volume
+            .save(&Manifest::of(&metadata))
+            .map_err(cannot_save)?;
         self.metadata = metadata;
         self.revise();
         Ok(outcome)
+    }
+
+    /// For a command of several steps, which has to know before the first.
+    pub(super) fn check_can_edit(&mut self) -> Result<()> {
+        self.edit(|_| ())
+    }
+
+    /// Changes the bytes, durably, and the metadata together, or neither. The disk has no zones and no log.
+    pub(super) fn roll_to_and_edit(
+        &mut self,
+        instant: &Frozen,
+        change: impl FnOnce(&mut Metadata),
+    ) -> Result<()> {
+        let mut metadata = self.metadata.clone();
+        change(&mut metadata);
+        let volatile = metadata.config.options.is_volatile();
+        self.volume
+            .roll_to_and_save(instant, volatile, &Manifest::of(&metadata))
+            .map_err(cannot_save)?;
+        self.metadata = metadata;
+        Ok(())
+    }
+
+    /// Takes rewritten blocks out of the bad sectors. A manifest of many runs is written again only once the
+    /// journal is as long, so each costs about the same.
+    pub(in crate::engine) fn heal(&mut self, blocks: Blocks) {
+        let faults = &mut self.metadata.faults;
+        let (runs, id) = (faults.count_runs(), faults.last_id());
+        faults.heal(blocks, id);
+        let may_append =
+            runs > MOST_RUNS_WITHOUT_JOURNAL && self.volume.journal_len() < runs as u64;
+        if !may_append
+            || self
+                .volume
+                .append_to_journal([id, blocks.first, blocks.last, 0])
+                .is_err()
+        {
+            self.edit_regardless(|_| ());
+        }
     }
 
     /// For a change that a full tmpfs must not prevent. It then reaches the manifest with the next one.
     pub fn edit_regardless(&mut self, change: impl FnOnce(&mut Metadata)) {
         change(&mut self.metadata);
         self.revise();
-        if let Err(error) = self.volume.save(&self.manifest()) {
+        let manifest = self.manifest();
+        if let Err(error) = self.volume.save(&manifest) {
             log::warn!("{}: cannot write its manifest: {error}", self.config().name);
         }
     }

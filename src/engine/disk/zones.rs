@@ -3,9 +3,23 @@
 use std::collections::BTreeSet;
 
 use super::{Disk, State};
+use crate::engine::request::Request;
 use crate::engine::zones::{Pointers, Zones};
 
 impl State {
+    /// Whether it is the write by which this machine's kernel is told of a pointer: a zone's second block.
+    #[inline]
+    pub(in crate::engine) fn is_zone_probe(&self, request: &Request) -> bool {
+        let (probed, block) = (
+            &self.runtime.probed_zones,
+            u64::from(self.config().block_size),
+        );
+        !probed.is_empty()
+            && request.operation.is_write()
+            && request.len() == block
+            && probed.contains(&request.range.start.wrapping_sub(block))
+    }
+
     pub(super) fn zone_pointers(&self) -> Option<Pointers> {
         Some(self.zones.as_ref()?.pointers(&self.volume))
     }
@@ -36,27 +50,27 @@ impl State {
 }
 
 impl Disk {
-    /// Gives `work` the starts of the zones whose pointers a rollback or a power cut has moved, unless
-    /// the disk is off. Every write fails meanwhile, and no rule sees it.
-    /// If it fails, they count as moved the next time too.
-    pub fn with_moved_zones<E>(
-        &self,
-        work: impl FnOnce(&BTreeSet<u64>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        if self.state().outage().is_some() {
-            return Ok(());
-        }
+    /// Gives `work` the starts of the zones whose pointers a rollback or a power cut has moved. A write of just
+    /// the second block of one fails meanwhile, and no rule sees it.
+    pub fn with_moved_zones<T>(&self, work: impl FnOnce(&BTreeSet<u64>) -> T) -> T {
         let moved = self.change(|state| {
-            state.runtime.refuses_writes = !state.runtime.moved_zones.is_empty();
-            std::mem::take(&mut state.runtime.moved_zones)
+            state
+                .runtime
+                .probed_zones
+                .clone_from(&state.runtime.moved_zones);
+            state.runtime.moved_zones.clone()
         });
         let outcome = work(&moved);
+        self.change(|state| state.runtime.probed_zones.clear());
+        outcome
+    }
+
+    /// For when every device has been told. What a power cut has moved waits for the power's return.
+    pub fn forget_moved_zones(&self) {
         self.change(|state| {
-            state.runtime.refuses_writes = false;
-            if outcome.is_err() {
-                state.runtime.moved_zones.extend(moved);
+            if state.outage().is_none() {
+                state.runtime.moved_zones.clear()
             }
         });
-        outcome
     }
 }

@@ -3,9 +3,12 @@
 mod draw;
 mod judge;
 mod rules;
+mod runs;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
 pub use draw::draw;
-pub use judge::{Distortion, Hold, Verdict};
 pub use rules::{Active, Faults};
+pub use runs::Runs;
+pub use verdict::{Distortion, Hold, Verdict};

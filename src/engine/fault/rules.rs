@@ -6,8 +6,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::runs::Runs;
 use crate::api::limits::MAX_RULES;
-use crate::api::{Blocks, Cut, Effect, Result, Rule, RuleReport, error, require};
+use crate::api::{Blocks, Cut, Fault, Result, Rule, RuleReport, error, require};
 
 /// The counter of writes and flushes since a power cut was armed. Each rule has two after it.
 pub(super) const ARMED_COUNTER: usize = 0;
@@ -18,8 +19,8 @@ pub struct Active {
     /// Which of the counters are its own.
     pub slot: usize,
     pub rule: Rule,
-    /// The blocks that it still strikes, in order. Only those of a bad sector ever change.
-    pub blocks: Option<Vec<Blocks>>,
+    /// The blocks that it still strikes. Only those of a bad sector ever change.
+    pub blocks: Option<Runs>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -36,37 +37,11 @@ impl Active {
         (&counters[1 + 2 * self.slot], &counters[2 + 2 * self.slot])
     }
 
-    /// NO SENSE and RECOVERED ERROR say that the command was done.
-    pub(super) fn only_reports(&self) -> bool {
-        matches!(self.rule.sense, Some([0x0 | 0x1, ..]))
-    }
-
-    /// The graver fault comes first, so that a slow disk still shows its bad sectors.
-    fn rank(&self) -> u8 {
-        match self.rule.kind {
-            Effect::Error if self.only_reports() => 3,
-            Effect::BadSector
-            | Effect::Error
-            | Effect::Busy
-            | Effect::QueueFull
-            | Effect::Offline => 0,
-            Effect::Hang => 1,
-            Effect::Corrupt | Effect::LostWrite | Effect::Short => 2,
-            Effect::Delay => 4,
-        }
-    }
-
-    fn bad_blocks(&self) -> Option<&Vec<Blocks>> {
+    fn bad_blocks(&self) -> Option<&Runs> {
         self.blocks
             .as_ref()
-            .filter(|_| self.rule.kind == Effect::BadSector)
+            .filter(|_| self.rule.fault() == Fault::BadSector)
     }
-}
-
-/// The indexes of the runs that have any of these blocks.
-pub(super) fn touching(runs: &[Blocks], blocks: Blocks) -> std::ops::Range<usize> {
-    runs.partition_point(|run| run.last < blocks.first)
-        ..runs.partition_point(|run| run.first <= blocks.last)
 }
 
 impl Faults {
@@ -78,19 +53,15 @@ impl Faults {
         blocks: u64,
     ) -> Result<Faults> {
         for (index, active) in rules.iter().enumerate() {
-            active.rule.validate()?;
-            let runs = active.blocks.as_deref().unwrap_or_default();
+            let mut runs = active.blocks.iter().flat_map(Runs::iter);
             require!(
                 active.slot < MAX_RULES
                     && active.id <= last_id
                     && rules[..index]
                         .iter()
                         .all(|other| other.slot != active.slot && other.id != active.id)
-                    && active.blocks.is_some() == active.rule.lba.is_some()
-                    && runs
-                        .iter()
-                        .all(|run| run.first <= run.last && run.last < blocks)
-                    && runs.is_sorted_by(|run, next| run.last < next.first),
+                    && active.blocks.is_some() == active.rule.scope().lba.is_some()
+                    && runs.all(|run| run.last < blocks),
                 Invalid,
                 "rule {} makes no sense",
                 active.id
@@ -106,7 +77,8 @@ impl Faults {
     }
 
     fn sort(&mut self) {
-        self.rules.sort_by_key(|active| (active.rank(), active.id));
+        self.rules
+            .sort_by_key(|active| (active.rule.fault().traits().rank, active.id));
     }
 
     pub fn rules(&self) -> &[Active] {
@@ -141,7 +113,7 @@ impl Faults {
         let active = Active {
             id,
             slot,
-            blocks: rule.lba.map(|blocks| vec![blocks]),
+            blocks: rule.scope().lba.and_then(|blocks| Runs::of(&[blocks])),
             rule,
         };
         let (seen, hits) = active.counters(counters);
@@ -169,31 +141,26 @@ impl Faults {
         self.rules
             .iter()
             .filter_map(Active::bad_blocks)
-            .any(|runs| !touching(runs, blocks).is_empty())
+            .any(|runs| runs.first_touching(blocks).is_some())
     }
 
-    /// Takes rewritten blocks out of the bad sectors.
-    pub fn heal(&mut self, blocks: Blocks) {
+    /// Takes rewritten blocks out of the bad sectors of the rules up to this id.
+    pub fn heal(&mut self, blocks: Blocks, last_id: u64) {
         let bad = self
             .rules
             .iter_mut()
-            .filter(|active| active.rule.kind == Effect::BadSector);
-        for runs in bad.filter_map(|active| active.blocks.as_mut()) {
-            let touched = touching(runs, blocks);
-            if touched.is_empty() {
-                continue;
-            }
-            let (low, high) = (runs[touched.start].first, runs[touched.end - 1].last);
-            let below = (low < blocks.first).then(|| Blocks {
-                first: low,
-                last: blocks.first - 1,
-            });
-            let above = (high > blocks.last).then(|| Blocks {
-                first: blocks.last + 1,
-                last: high,
-            });
-            runs.splice(touched, below.into_iter().chain(above));
-        }
+            .filter(|active| active.rule.fault() == Fault::BadSector && active.id <= last_id);
+        bad.filter_map(|active| active.blocks.as_mut())
+            .for_each(|runs| runs.remove(blocks));
+    }
+
+    /// The runs of all rules.
+    pub fn count_runs(&self) -> usize {
+        self.rules
+            .iter()
+            .flat_map(|active| &active.blocks)
+            .map(Runs::count)
+            .sum()
     }
 
     pub fn report(&self, counters: &[AtomicU64]) -> Vec<RuleReport> {
@@ -202,9 +169,9 @@ impl Faults {
             RuleReport {
                 id: active.id,
                 rule: rule.to_string(),
-                kind: rule.kind,
+                kind: rule.fault().traits().name,
                 on: rule.strikes(),
-                lba: rule.lba,
+                lba: rule.scope().lba,
                 seen: seen.load(Relaxed),
                 hits: hits.load(Relaxed),
                 bad_blocks: active

@@ -16,18 +16,18 @@ fn bad(lba: u64) -> Verdict {
     }))
 }
 
-struct Bench(Faults, Vec<AtomicU64>);
+struct Rig(Faults, Vec<AtomicU64>);
 
-impl Bench {
-    fn with(rules: &[&str]) -> Bench {
-        let mut bench = Bench(
+impl Rig {
+    fn with(rules: &[&str]) -> Rig {
+        let mut rig = Rig(
             Faults::default(),
             (0..256).map(|_| AtomicU64::new(7)).collect(),
         );
         for rule in rules {
-            bench.0.add(Rule::parse(rule).unwrap(), &bench.1).unwrap();
+            rig.0.add(Rule::parse(rule).unwrap(), &rig.1).unwrap();
         }
-        bench
+        rig
     }
 
     fn judge(&self, operation: Operation, lba: u64, blocks: u64) -> Verdict {
@@ -48,7 +48,7 @@ impl Bench {
 #[test]
 fn after_and_count_pick_a_window() {
     assert_eq!(
-        Bench::with(&["busy --after 2 --count 3"]).strikes(9),
+        Rig::with(&["busy --after 2 --count 3"]).strikes(9),
         [2, 3, 4]
     );
 }
@@ -56,7 +56,7 @@ fn after_and_count_pick_a_window() {
 #[test]
 fn a_seed_decides_what_chance_strikes() {
     let strikes =
-        |seed: u64| Bench::with(&[&format!("error --chance 25% --seed {seed}")]).strikes(2000);
+        |seed: u64| Rig::with(&[&format!("error --chance 25% --seed {seed}")]).strikes(2000);
     assert_eq!(strikes(1), strikes(1));
     assert_ne!(strikes(1), strikes(2));
     assert!((430..570).contains(&strikes(1).len()));
@@ -64,69 +64,72 @@ fn a_seed_decides_what_chance_strikes() {
 
 #[test]
 fn a_bad_sector_names_its_first_block_and_heals_block_by_block() {
-    let mut bench = Bench::with(&["bad-sector --lba 100-109"]);
+    let mut rig = Rig::with(&["bad-sector --lba 100-109"]);
     assert_eq!(
         [
-            bench.judge(Operation::Read, 96, 8),
-            bench.judge(Operation::Read, 92, 8),
-            bench.judge(Operation::Write, 100, 1)
+            rig.judge(Operation::Read, 96, 8),
+            rig.judge(Operation::Read, 92, 8),
+            rig.judge(Operation::Write, 100, 1)
         ],
         [bad(100), PASS, PASS]
     );
-    bench.0.heal(Blocks {
-        first: 102,
-        last: 104,
-    });
-    assert!(!bench.0.has_bad_sector(Blocks {
+    rig.0.heal(
+        Blocks {
+            first: 102,
+            last: 104,
+        },
+        u64::MAX,
+    );
+    assert!(!rig.0.has_bad_sector(Blocks {
         first: 103,
         last: 103
     }));
     assert_eq!(
         [
-            bench.judge(Operation::Read, 102, 3),
-            bench.judge(Operation::Read, 102, 8)
+            rig.judge(Operation::Read, 102, 3),
+            rig.judge(Operation::Read, 102, 8)
         ],
         [PASS, bad(105)]
     );
-    bench.0.heal(Blocks {
-        first: 0,
-        last: 108,
-    });
-    assert_eq!(bench.0.report(&bench.1)[0].bad_blocks, Some(1));
+    rig.0.heal(
+        Blocks {
+            first: 0,
+            last: 108,
+        },
+        u64::MAX,
+    );
+    assert_eq!(rig.0.report(&rig.1)[0].bad_blocks, Some(1));
 }
 
 #[test]
 fn corruption_stays_within_the_rule_and_takes_any_length() {
-    let bench = Bench::with(&["corrupt --lba 10", "corrupt"]);
+    let rig = Rig::with(&["corrupt --lba 10", "corrupt"]);
     for _ in 0..100 {
         assert!(matches!(
-            bench.judge(Operation::Read, 0, 64),
+            rig.judge(Operation::Read, 0, 64),
             Verdict::Run(Some(Distortion::Flip {
                 offset: 5120..5632,
                 ..
             }))
         ));
     }
-    assert_ne!(bench.judge(Operation::Read, 11, 1 << 41), PASS);
-    assert_eq!(bench.judge(Operation::Read, 0, 0), PASS);
+    assert_ne!(rig.judge(Operation::Read, 11, 1 << 41), PASS);
+    assert_eq!(rig.judge(Operation::Read, 0, 0), PASS);
 }
 
 #[test]
 fn an_older_delay_hides_no_graver_fault() {
-    let bench = Bench::with(&["delay --delay 1ms", "corrupt --lba 1-2", "busy --lba 2"]);
+    let rig = Rig::with(&["delay --delay 1ms", "corrupt --lba 1-2", "busy --lba 2"]);
+    assert!(matches!(rig.judge(Operation::Read, 0, 1), Verdict::Hold(_)));
     assert!(matches!(
-        bench.judge(Operation::Read, 0, 1),
-        Verdict::Hold(_)
-    ));
-    assert!(matches!(
-        bench.judge(Operation::Read, 1, 1),
+        rig.judge(Operation::Read, 1, 1),
         Verdict::Run(Some(_))
     ));
     assert_eq!(
-        bench.judge(Operation::Read, 2, 1),
+        rig.judge(Operation::Read, 2, 1),
         Verdict::Fail(Failure::Busy)
     );
-    let counts = bench.0.report(&bench.1).into_iter();
+    let counts = rig.0.report(&rig.1).into_iter();
     assert!(counts.map(|rule| (rule.id, rule.seen, rule.hits)).eq([
         (1, 3, 1),
         (2, 2, 1),
@@ -136,14 +139,14 @@ fn an_older_delay_hides_no_graver_fault() {
 
 #[test]
 fn of_two_bad_sectors_the_lower_strikes_and_a_recovered_error_hides_neither() {
-    let bench = Bench::with(&[
+    let rig = Rig::with(&[
         "error --sense 01/18/00",
         "bad-sector --lba 9",
         "bad-sector --lba 4",
     ]);
-    assert_eq!(bench.judge(Operation::Read, 0, 16), bad(4));
+    assert_eq!(rig.judge(Operation::Read, 0, 16), bad(4));
     assert!(matches!(
-        bench.judge(Operation::Read, 0, 4),
+        rig.judge(Operation::Read, 0, 4),
         Verdict::Run(Some(Distortion::Report(_)))
     ));
 }
@@ -151,13 +154,13 @@ fn of_two_bad_sectors_the_lower_strikes_and_a_recovered_error_hides_neither() {
 #[test]
 fn a_count_is_exact_across_threads() {
     for _ in 0..20 {
-        let (bench, start) = (
-            Bench::with(&["busy --count 1000"; 3]),
+        let (rig, start) = (
+            Rig::with(&["busy --count 1000"; 3]),
             std::sync::Barrier::new(4),
         );
         let strike = || {
             start.wait();
-            bench.strikes(2000).len()
+            rig.strikes(2000).len()
         };
         let struck: usize = std::thread::scope(|scope| {
             [(); 4]
@@ -183,16 +186,16 @@ fn a_request_is_ignored_only_if_no_rule_would_count_it_and_it_mends_nothing() {
     ] {
         for operation in [Operation::Read, Operation::Write] {
             for lba in [0, 1, 8, 15, 16] {
-                let bench = Bench::with(&[rule]);
-                bench.judge(operation, lba, 8);
+                let rig = Rig::with(&[rule]);
+                rig.judge(operation, lba, 8);
                 let blocks = Blocks {
                     first: lba,
                     last: lba + 7,
                 };
-                let counted = bench.0.report(&bench.1)[0].seen > 0;
-                let mends = operation == Operation::Write && bench.0.has_bad_sector(blocks);
+                let counted = rig.0.report(&rig.1)[0].seen > 0;
+                let mends = operation == Operation::Write && rig.0.has_bad_sector(blocks);
                 assert_eq!(
-                    bench.0.ignores(operation, &(lba * 512..(lba + 8) * 512), 9),
+                    rig.0.ignores(operation, &(lba * 512..(lba + 8) * 512), 9),
                     !counted && !mends,
                     "{rule}: {operation:?} at {lba}"
                 );

@@ -22,8 +22,11 @@ pub struct Disk {
     pub owner: Option<Owner>,
     pub scsi_settings: u32,
     pub faults: Faults,
+    /// Earlier releases write these in place of `endpoints`.
     #[serde(default)]
     pub nbd_listeners: Vec<Listener>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub endpoints: Vec<Endpoint>,
     /// Only a disk that requires `removable` or `type` has these two.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ejected: bool,
@@ -31,6 +34,15 @@ pub struct Disk {
     pub locked: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Endpoint {
+    pub transport: String,
+    pub address: String,
+    /// The device, the inode and the nanoseconds of the birth of the socket's file.
+    pub file: Option<[u64; 3]>,
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]

@@ -130,7 +130,7 @@ fn a_store_of_the_first_format_opens() {
         from: Some("/images/a.xz".into()),
         cache: Some(Cache::Volatile),
         persist: false,
-        model: Default::default(),
+        device: Default::default(),
         origin: Some(Origin::Run),
     };
     assert_eq!(parent.config.options, options);

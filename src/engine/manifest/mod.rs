@@ -13,15 +13,15 @@ use std::collections::BTreeSet;
 use scsi::{SelfTest, Tray};
 
 use super::config::Config;
-use super::fault::{Active, Faults};
-use super::metadata::{Metadata, Phase};
+use super::fault::{Active, Faults, Runs};
+use super::metadata::{Endpoint, Metadata, Phase};
 use super::store::Description;
 use crate::api::limits::MAX_SIZE;
 use crate::api::{
-    Blocks, Cut, DeviceOptions, Effect, Health, ImageOptions, NbdAddress, Options, Result, Rule,
-    check_block_size, parse_choice, require,
+    Blocks, Cut, Fault, Health, ImageOptions, Options, Result, RuleArgs, check_block_size, error,
+    parse_choice, require,
 };
-use crate::host::Process;
+use crate::host::{FileId, Process};
 
 /// How the reason ends where the first release has stored a failure that would have passed.
 const PASSING_FAILURE: &str = "; restart the daemon";
@@ -50,26 +50,50 @@ impl From<format::Blocks> for Blocks {
     }
 }
 
-fn runs<From: Copy + Into<To>, To>(runs: &Option<Vec<From>>) -> Option<Vec<To>> {
-    runs.as_ref()
-        .map(|runs| runs.iter().map(|&run| run.into()).collect())
+/// The options of `format::Options` that have fields of their own, and are features.
+const OWN_FIELDS: [&str; 3] = ["persist", "format", "allow-backing"];
+/// With more, blocks that are healed go to the journal.
+pub const MOST_RUNS_WITHOUT_JOURNAL: usize = 32;
+
+impl format::ActiveRule {
+    fn of(active: &Active) -> Self {
+        let rule = RuleArgs::from(active.rule.clone());
+        format::ActiveRule {
+            id: active.id,
+            slot: active.slot,
+            rule: convert!(rule => format::Rule { after, count, chance, seed, sense, delay; on, lba; kind: rule.kind.into() }),
+            blocks: active
+                .blocks
+                .as_ref()
+                .map(|runs| runs.iter().map(Into::into).collect()),
+        }
+    }
+
+    fn restore(&self) -> Result<Active> {
+        let rule = convert!(self.rule => RuleArgs { after, count, chance, seed, sense, delay; on, lba; kind: self.rule.kind.into() });
+        let runs = |runs: &Vec<format::Blocks>| {
+            let runs: Vec<Blocks> = runs.iter().map(|&run| run.into()).collect();
+            Runs::of(&runs).ok_or_else(|| error!(Invalid, "rule {} makes no sense", self.id))
+        };
+        Ok(Active {
+            id: self.id,
+            slot: self.slot,
+            rule: rule.try_into()?,
+            blocks: self.blocks.as_ref().map(runs).transpose()?,
+        })
+    }
 }
 
 impl Manifest {
     pub fn of(metadata: &Metadata) -> Manifest {
         let (config, faults) = (&metadata.config, &metadata.faults);
-        let rules = faults.rules().iter().map(|active| format::ActiveRule {
-            id: active.id,
-            slot: active.slot,
-            rule: convert!(active.rule => format::Rule { after, count, chance, seed, sense, delay; on, lba; kind: active.rule.kind.into() }),
-            blocks: runs(&active.blocks),
-        });
-        let listeners = metadata.nbd_listeners.iter().map(|address| match address {
-            NbdAddress::Unix(path) => format::Listener::Unix(path.clone()),
-            NbdAddress::Tcp(address) => format::Listener::Tcp(*address),
-        });
-        let model = config.options.model.items().into_iter();
-        let model = model.map(|(key, value)| (key.to_owned(), value));
+        let rules = faults.rules().iter().map(format::ActiveRule::of);
+        let endpoints = metadata.endpoints.iter().map(|endpoint| convert!(endpoint => format::Endpoint { transport, address;; file: endpoint.file.map(|id| id.0) }));
+        let by_key = config
+            .options
+            .given()
+            .filter(|(row, _)| row.is_feature && !OWN_FIELDS.contains(&row.key));
+        let model = by_key.map(|(row, value)| (row.key.to_owned(), value));
         let image = config.options.image;
         let self_tests = metadata
             .self_tests
@@ -105,33 +129,53 @@ impl Manifest {
                     |cut| convert!(cut => format::Cut { seed, after;; keep: cut.keep.into() }),
                 ),
             },
-            nbd_listeners: listeners.collect(),
+            nbd_listeners: Vec::new(),
+            endpoints: endpoints.collect(),
         }
     }
 
-    fn model(&self) -> Result<DeviceOptions> {
-        let mut model = DeviceOptions::default();
+    fn options(&self) -> Result<Options> {
+        let image = ImageOptions {
+            format: self
+                .options
+                .format
+                .as_deref()
+                .map(parse_choice)
+                .transpose()?,
+            allow_backing: self.options.allow_backing,
+        };
+        let mut options = convert!(self.options => Options {
+            physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin;
+            device: Default::default(), image: image
+        });
         for (key, value) in &self.options.model {
-            let known = model
-                .set(key, Some(value))
-                .map_err(|error| error.during(key))?;
-            require!(known, Invalid, "no disk has the option {key:?}");
+            let row = Options::row(key)
+                .ok_or_else(|| error!(Invalid, "no disk has the option {key:?}"))?;
+            (row.set)(&mut options, Some(value)).map_err(|error| error.during(key))?;
         }
-        Ok(model)
+        Ok(options)
+    }
+
+    fn endpoints(&self) -> Vec<Endpoint> {
+        let earlier = self.nbd_listeners.iter().map(|listener| Endpoint {
+            transport: "nbd".to_owned(),
+            address: match listener {
+                format::Listener::Unix(path) => path.display().to_string(),
+                format::Listener::Tcp(address) => address.to_string(),
+            },
+            file: None,
+        });
+        let endpoints = self.endpoints.iter().map(|endpoint| convert!(endpoint => Endpoint { transport, address;; file: endpoint.file.map(FileId) }));
+        earlier.chain(endpoints).collect()
     }
 
     /// Refuses values that no release writes.
     pub fn metadata(&self) -> Result<Metadata> {
-        let format = self.options.format.as_deref();
-        let image = ImageOptions {
-            format: format.map(parse_choice).transpose()?,
-            allow_backing: self.options.allow_backing,
-        };
         let config = Config {
             name: self.name.clone(),
             size: self.size,
             block_size: check_block_size(self.block_size.into())?,
-            options: convert!(self.options => Options { physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin; model: self.model()?, image: image }),
+            options: self.options()?,
             own_serial: self.own_serial.clone(),
             timeout_seconds: self.timeout_seconds,
         };
@@ -145,22 +189,14 @@ impl Manifest {
         if self.size > 0 {
             config.options.capacity(self.size, self.block_size)?;
         }
-        let rules = self.faults.rules.iter().map(|active| Active {
-            id: active.id,
-            slot: active.slot,
-            rule: convert!(active.rule => Rule { after, count, chance, seed, sense, delay; on, lba; kind: active.rule.kind.into() }),
-            blocks: runs(&active.blocks),
-        });
+        let rules = self.faults.rules.iter().map(format::ActiveRule::restore);
         let armed = self
             .faults
             .armed
             .map(|cut| convert!(cut => Cut { seed, after;; keep: cut.keep.into() }));
-        let listeners = self.nbd_listeners.iter().map(|listener| match listener {
-            format::Listener::Unix(path) => NbdAddress::Unix(path.clone()),
-            format::Listener::Tcp(address) => NbdAddress::Tcp(*address),
-        });
+
         require!(
-            !self.ejected && !self.locked || config.options.model.is_removable(),
+            !self.ejected && !self.locked || config.options.device.is_removable(),
             Invalid,
             "a fixed medium is neither ejected nor locked"
         );
@@ -190,66 +226,56 @@ impl Manifest {
                 .map(|format::Owner { pid, started }| Process { pid, started }),
             scsi_settings: self.scsi_settings,
             faults: Faults::restore(
-                rules.collect(),
+                rules.collect::<Result<_>>()?,
                 self.faults.last_id,
                 armed,
                 self.size / u64::from(self.block_size),
             )?,
-            nbd_listeners: listeners.collect(),
+            endpoints: self.endpoints(),
             config,
         })
     }
 }
 
-const PERSIST: &str = "persist";
-const FORMAT: &str = "format";
-const ALLOW_BACKING: &str = "allow-backing";
-const HEALTH: &str = "health";
-const PADDED_IDENTITY: &str = "padded-identity";
+/// Each feature that is neither an option nor a kind of fault, and whether a manifest uses it.
+const FEATURES: [(&str, Uses); 4] = [
+    ("padded-identity", |disk| {
+        disk.options()
+            .is_ok_and(|options| options.has_padded_identity())
+    }),
+    ("health", |disk| disk.health.is_some()),
+    ("endpoints", |disk| !disk.endpoints.is_empty()),
+    ("journal", |disk| {
+        let runs = disk.faults.rules.iter().flat_map(|active| &active.blocks);
+        runs.map(Vec::len).sum::<usize>() > MOST_RUNS_WITHOUT_JOURNAL
+    }),
+];
+type Uses = fn(&Manifest) -> bool;
 
 impl Description for Manifest {
-    const FEATURES: &[&str] = &{
-        const OTHERS: &[&str] = &[
-            PERSIST,
-            PADDED_IDENTITY,
-            HEALTH,
-            FORMAT,
-            ALLOW_BACKING,
-            Effect::Short.feature().unwrap(),
-            Effect::QueueFull.feature().unwrap(),
-        ];
-        let mut all = [""; DeviceOptions::KEYS.len() + OTHERS.len()];
-        let (keys, rest) = all.split_at_mut(DeviceOptions::KEYS.len());
-        keys.copy_from_slice(DeviceOptions::KEYS);
-        rest.copy_from_slice(OTHERS);
-        all
-    };
+    fn knows(feature: &str) -> bool {
+        FEATURES.iter().any(|(name, _)| *name == feature)
+            || Fault::has_feature(feature)
+            || Options::row(feature).is_some_and(|row| row.is_feature && row.key == feature)
+    }
 
     fn requires(&self) -> Vec<&'static str> {
-        let names = Options {
-            serial: self.options.serial.clone(),
-            vendor: self.options.vendor.clone(),
-            product: self.options.product.clone(),
-            ..Options::default()
-        };
-        let others = [
-            (PERSIST, self.options.persist),
-            (PADDED_IDENTITY, names.has_padded_identity()),
-            (HEALTH, self.health.is_some()),
-            (FORMAT, self.options.format.is_some()),
-            (ALLOW_BACKING, self.options.allow_backing),
-        ];
-        let keys = DeviceOptions::KEYS
+        let options = self.options().unwrap_or_default();
+        let keys = options
+            .given()
+            .filter_map(|(row, _)| row.is_feature.then_some(row.key));
+        let others = FEATURES
             .iter()
-            .map(|&key| (key, self.options.model.contains_key(key)));
-        let rules = self.faults.rules.iter();
+            .filter_map(|(name, uses)| uses(self).then_some(*name));
+        let rules = self
+            .faults
+            .rules
+            .iter()
+            .filter_map(|active| active.restore().ok());
         let kinds: BTreeSet<_> = rules
-            .filter_map(|active| Effect::from(active.rule.kind).feature())
+            .filter_map(|active| active.rule.fault().traits().feature)
             .collect();
-        keys.chain(others)
-            .filter_map(|(feature, used)| used.then_some(feature))
-            .chain(kinds)
-            .collect()
+        keys.chain(others).chain(kinds).collect()
     }
 
     fn check(&self) -> Result<(), String> {

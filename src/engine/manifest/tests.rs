@@ -3,12 +3,12 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::Manifest;
-use crate::api::{Cache, Cut, Keep, NbdAddress, Options};
-use crate::engine::metadata::{Metadata, Phase};
+use crate::api::{Cache, Cut, Keep, Options};
+use crate::engine::metadata::{Endpoint, Metadata, Phase};
 use crate::engine::storage::Storage;
 use crate::engine::store::Description;
 use crate::engine::testing::TestDisk;
-use crate::host::Process;
+use crate::host::{FileId, Process};
 
 fn with_rules() -> TestDisk {
     let options = Options {
@@ -56,9 +56,14 @@ fn a_record_comes_back_as_it_was() {
     let edited = test.disk.edit(|metadata| {
         (metadata.has_backstore, metadata.scsi_settings) = (true, 3);
         metadata.owner = Some(Process { pid: 1, started: 2 });
-        metadata.nbd_listeners = vec![
-            NbdAddress::Unix("/a".into()),
-            NbdAddress::parse("1").unwrap(),
+        let endpoint = |address: &str, file| Endpoint {
+            transport: "nbd".into(),
+            address: address.into(),
+            file,
+        };
+        metadata.endpoints = vec![
+            endpoint("/a", Some(FileId([1, 2, 3]))),
+            endpoint("127.0.0.1:1", None),
         ];
     });
     edited.unwrap();

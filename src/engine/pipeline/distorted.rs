@@ -59,11 +59,9 @@ impl<'disk> Distorted<'_, 'disk> {
         let healed = medium.healed;
         // A write that is about to be rolled back mends nothing.
         if !healed.is_empty() && !session.state().runtime.draining {
-            session.exclusive().edit_regardless(|metadata| {
-                healed
-                    .into_iter()
-                    .for_each(|blocks| metadata.faults.heal(blocks))
-            });
+            healed
+                .into_iter()
+                .for_each(|blocks| session.exclusive().heal(blocks));
         }
         outcome
     }
@@ -143,6 +141,10 @@ fn got_to(result: Result<(), Failure>, len: u64) -> bool {
 
 /// A read goes on past a bad block, and its outcome says how much of the reply counts.
 impl Medium for Distorted<'_, '_> {
+    fn change_zones(&mut self, action: ZoneAction, start: Option<u64>) -> Result<(), Failure> {
+        self.session.change_zones(action, start)
+    }
+
     fn read_into(&mut self, offset: u64, window: Window) -> Result<(), StoreError> {
         let (file, position, len) = (window.file, window.position, window.len);
         self.session.read_into(offset, window)?;
@@ -191,6 +193,11 @@ impl Store for Distorted<'_, '_> {
     fn flush(&mut self) -> Result<(), StoreError> {
         self.has_flushed = true;
         self.session.flush()
+    }
+
+    fn reserve_persist(&mut self, offset: u64, len: u64, stores: bool) -> Result<(), StoreError> {
+        self.session
+            .reserve_persist(offset, self.reach(offset, len), stores)
     }
 
     fn persist(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {

@@ -1,6 +1,6 @@
 //! What a request runs against, and how the plain block requests of ublk and NBD run.
 
-use scsi::{Store, StoreError};
+use scsi::{Store, StoreError, ZoneAction};
 
 use crate::engine::disk::Session;
 use crate::engine::request::{Failure, Operation, Request};
@@ -11,9 +11,14 @@ pub trait Medium: Store {
     fn read_into(&mut self, offset: u64, window: Window) -> Result<(), StoreError>;
 
     fn write_from(&mut self, offset: u64, window: Window) -> Result<(), StoreError>;
+    fn change_zones(&mut self, action: ZoneAction, start: Option<u64>) -> Result<(), Failure>;
 }
 
 impl Medium for Session<'_> {
+    fn change_zones(&mut self, action: ZoneAction, start: Option<u64>) -> Result<(), Failure> {
+        self.act_on_zones(action, start)
+    }
+
     #[inline]
     fn read_into(&mut self, offset: u64, mut window: Window) -> Result<(), StoreError> {
         let copied = self.state().volume.read_into(offset, &mut window);
@@ -45,6 +50,9 @@ impl Request {
     #[inline]
     pub fn apply(&self, medium: &mut impl Medium, data: Data) -> Result<(), Failure> {
         let (offset, len) = (self.range.start, self.len());
+        if self.fua && (self.operation.is_write() || self.operation == Operation::Discard) {
+            medium.reserve_persist(offset, len, !matches!(data, Data::None))?;
+        }
         match (self.operation, data) {
             (Operation::Flush, _) => return Ok(medium.flush()?),
             (Operation::Read, Data::Into(buffer)) => medium.read(offset, buffer)?,
@@ -56,7 +64,7 @@ impl Request {
             (Operation::Zero { .. }, Data::Zeros) => write_zeros(medium, offset, len)?,
             (Operation::Zero { .. } | Operation::Discard, _) => medium.discard(offset, len)?,
             (Operation::Zone { action, all }, _) => {
-                return Ok(medium.manage_zones(action, (!all).then_some(offset))?);
+                return medium.change_zones(action, (!all).then_some(offset));
             }
             _ => return Err(Failure::Transfer),
         }

@@ -9,6 +9,8 @@
 
 mod distorted;
 mod held;
+#[cfg(test)]
+mod limit_tests;
 mod medium;
 mod recorded;
 mod single_pages;
@@ -99,8 +101,11 @@ fn judge(session: &mut Session, request: &Request) -> Result<Verdict, Failure> {
     let state = session.state();
     validate(state, request)?;
     check_power(state, request)?;
-    if state.runtime.refuses_writes && request.operation.is_write() {
-        return Err(scsi::Sense::UNALIGNED_WRITE.into());
+    if state.is_zone_probe(request) {
+        return Err(Failure::UnalignedWrite { pointer: None });
+    }
+    if state.runtime.removals > 0 {
+        return Ok(Verdict::Run(None));
     }
     if state
         .metadata()
@@ -133,7 +138,7 @@ fn run<R: Responder>(
         return zoned::run(session, responder, ticket, request, distortion)
             .unwrap_or_else(Outcome::from);
     }
-    if session.state().config().options.model.record
+    if session.state().config().options.device.record
         && !matches!(request.operation, Operation::Read | Operation::TestReady)
     {
         return recorded::run(session, responder, ticket, request, distortion);

@@ -60,7 +60,7 @@ impl Session<'_> {
             && (state.outage().is_some()
                 || state.runtime.trace.is_some()
                 || state.zones.is_some()
-                || state.config().options.model.record)
+                || state.config().options.device.record)
         {
             return;
         }

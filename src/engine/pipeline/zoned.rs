@@ -1,6 +1,6 @@
 //! The stage that holds a zoned disk's reads and writes to its zones, and moves the write pointers.
 
-use scsi::{MAX_TRANSFER_BYTES, Sense, Store, ZoneCondition};
+use scsi::{MAX_TRANSFER_BYTES, Store, ZoneCondition};
 
 use super::Responder;
 use super::distorted::Distorted;
@@ -44,7 +44,7 @@ pub fn run<R: Responder>(
         }
         Operation::Zone { .. } | Operation::Flush | Operation::TestReady | Operation::Other => None,
         // No transport offers them on a zoned disk.
-        _ => return Err(Sense::INVALID_OPCODE.into()),
+        _ => return Err(Failure::Unsupported),
     };
     let mut persisted = false;
     let outcome = match write {
@@ -82,10 +82,10 @@ fn begin_write(session: &mut Session, request: &Request) -> Result<Write, Failur
             .zone(request.range.start)
             .is_some_and(is_conventional)
     {
-        return Err(Sense::INVALID_FIELD_IN_CDB.into());
+        return Err(Failure::InvalidZone);
     }
     let (zones, volume) = session.zones_to_change()?;
-    Ok(zones.begin_write(volume, &request.range, block_size)?)
+    zones.begin_write(volume, &request.range, block_size)
 }
 
 /// Accepts a write that would change nothing. It tries it in a transaction, which it then gives up.
@@ -94,20 +94,20 @@ fn check_repeat<R: Responder>(
     responder: &mut R,
     ticket: &R::Ticket,
     request: &Request,
-    refusal: Sense,
+    refusal: Failure,
 ) -> Result<(), Failure> {
     if request.len() > MAX_TRANSFER_BYTES.into() {
-        return Err(refusal.into());
+        return Err(refusal);
     }
-    let contents = |session: &mut Session| {
+    let read = |session: &mut Session| {
         let mut bytes = vec![0; request.len() as usize];
         session
             .read(request.range.start, &mut bytes)
             .map(|()| bytes)
     };
-    let before = contents(session)?;
+    let before = read(session)?;
     session.begin()?;
-    let after = (responder.execute(ticket, request, session)).and_then(|()| Ok(contents(session)?));
-    let _ = session.end(Err::<(), Failure>(refusal.into()));
-    (after? == before).then_some(()).ok_or(refusal.into())
+    let after = (responder.execute(ticket, request, session)).and_then(|()| Ok(read(session)?));
+    let _ = session.end(Err::<(), Failure>(refusal));
+    (after? == before).then_some(()).ok_or(refusal)
 }

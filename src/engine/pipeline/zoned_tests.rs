@@ -6,7 +6,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use scsi::ZoneCondition::{self, *};
-use scsi::{Sense, Store, ZoneAction};
+use scsi::{Store, ZoneAction};
 
 use super::{Data, Medium, Pipeline, Responder};
 use crate::api::{Cut, Keep, Options};
@@ -60,13 +60,14 @@ fn restart(test: &mut TestDisk) {
         .remove(0);
 }
 
-/// An error is the sense's key, code and qualifier.
+/// An error is the failure's name.
 fn submit(disk: &Disk, request: Request, data: &[u8]) -> Result<(), String> {
     let mut client = Client(None);
     let Ok(()) = Pipeline::default().submit(&mut disk.enter(), &mut client, data, request);
     match client.0.unwrap().failure() {
         None => Ok(()),
-        Some(Failure::Sense(sense)) => Err(sense.to_string()),
+        Some(Failure::UnalignedWrite { .. }) => Err("UnalignedWrite".to_owned()),
+        Some(Failure::WriteAcrossZones { .. }) => Err("WriteAcrossZones".to_owned()),
         Some(other) => Err(format!("{other:?}")),
     }
 }
@@ -159,8 +160,8 @@ fn take(
     let count =
         |model: &[(ZoneCondition, _)], wanted| model.iter().filter(|zone| zone.0 == wanted).count();
     let explicit = count(&model, ExplicitlyOpen);
-    let no_room = |more| (explicit + more > MAX_OPEN).then_some(Sense::INSUFFICIENT_ZONE_RESOURCES);
-    let expect = |refusal: Option<Sense>| refusal.map_or(Ok(()), |sense| Err(sense.to_string()));
+    let no_room = |more| (explicit + more > MAX_OPEN).then_some("TooManyOpenZones");
+    let expect = |refusal: Option<&str>| refusal.map_or(Ok(()), |name| Err(name.to_string()));
     // How many zones it opens, for which implicitly open ones may be closed.
     let (was_open, mut opened) = (explicit + count(&model, ImplicitlyOpen), 0);
     match step {
@@ -171,9 +172,9 @@ fn take(
                 return;
             }
             let refusal = match *condition {
-                Full => Some(Sense::INVALID_FIELD_IN_CDB),
-                _ if at + len > LENGTHS[index] => Some(Sense::WRITE_BOUNDARY_VIOLATION),
-                _ if skip > 0 || len % PHYSICAL > 0 => Some(Sense::UNALIGNED_WRITE),
+                Full => Some("InvalidZone"),
+                _ if at + len > LENGTHS[index] => Some("WriteAcrossZones"),
+                _ if skip > 0 || len % PHYSICAL > 0 => Some("UnalignedWrite"),
                 Empty | Closed => no_room(1),
                 _ => None,
             };
@@ -234,7 +235,7 @@ fn take(
         }
         Step::Rollback => {
             let Some(snapshot) = snapshot else { return };
-            disk.rollback("s").unwrap();
+            disk.rollback(disk.check_rollback("s").unwrap()).unwrap();
             model.clone_from(snapshot);
             *durable = std::array::from_fn(|index| model[index].1.len());
             return assert_eq!(zones_of(disk), model);
@@ -294,7 +295,7 @@ proptest! {
 #[test]
 fn after_a_kill_only_a_true_repeat_is_accepted_and_half_a_write_is_gone() {
     let mut test = new_disk("");
-    let unaligned = Err(Sense::UNALIGNED_WRITE.to_string());
+    let unaligned = Err("UnalignedWrite".to_string());
     write(&test.disk, start(0), &[1; 2048], false).unwrap();
     assert_eq!(write(&test.disk, start(0), &[1; 2048], false), unaligned);
     // The kill comes between this data and its pointer.

@@ -11,7 +11,7 @@ use scsi::StoreError;
 use super::garbage::{DeadNode, Garbage, drop_reference, split_kernel_pages};
 use super::mapping::{HUGE_PAGES, ZEROS};
 use super::pool::{Pool, Punched};
-use super::{HOLE, Page};
+use super::{HOLE, Page, Shortage};
 
 /// Small pages allocated ahead of need, so that first writes share their system calls.
 const MOST_SPARE: u64 = 64;
@@ -164,7 +164,10 @@ impl<'a> Allocator<'a> {
                 .map
                 .grow(&pool.file)
                 .map(|pages| (pages.start, pages.end))
-                .map_err(|_| StoreError::NoSpace)?,
+                .map_err(|error| match error.kind() {
+                    ErrorKind::StorageFull => Shortage::PoolSize,
+                    _ => Shortage::AddressSpace,
+                })?,
         };
         // No run crosses into the next huge page, which could then not be had whole.
         let room = (end - start).min(HUGE_PAGES - start % HUGE_PAGES);
@@ -187,7 +190,7 @@ impl<'a> Allocator<'a> {
             Some(start..start + 1).filter(|page| pool.allocate(page))
         };
         self.add_hole(granted.as_ref().map_or(start, |pages| pages.end)..end);
-        self.free.spare = granted.ok_or(StoreError::NoSpace)?;
+        self.free.spare = granted.ok_or(Shortage::Tmpfs)?;
         pool.map.populate(self.free.spare.clone());
         Ok(())
     }

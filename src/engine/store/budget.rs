@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use scsi::StoreError;
 
-use super::PAGE_SIZE;
 use super::garbage::Collector;
+use super::{PAGE_SIZE, Shortage};
 
 /// How far past the limit a step may go that gives memory back in the end: a discard in a shared tree,
 /// or the copies that make an overwrite atomic.
@@ -22,7 +22,10 @@ pub struct Budget {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Terms {
     Strict,
+    /// For a step whose pages come back as it ends.
     Overdraft,
+    /// For one whose pages may stay. Its volume has so many past the limit already, and gets no more than it leaves.
+    Share(u64),
 }
 
 /// Keeps other disks from spending pages that a change is about to allocate.
@@ -59,10 +62,10 @@ impl Budget {
     /// It may collect garbage to make room, so the caller holds no allocator.
     pub(super) fn hold(&self, pages: u64, terms: Terms) -> Result<Hold<'_>, StoreError> {
         let limit = self.limit
-            + if terms == Terms::Overdraft {
-                OVERDRAFT_PAGES
-            } else {
-                0
+            + match terms {
+                Terms::Strict => 0,
+                Terms::Overdraft => OVERDRAFT_PAGES,
+                Terms::Share(debt) => OVERDRAFT_PAGES.saturating_sub(debt + pages),
             };
         let spend = |used| (pages == 0 || used + pages <= limit).then_some(used + pages);
         let try_to_spend = || self.used.fetch_update(Relaxed, Relaxed, spend);
@@ -72,7 +75,7 @@ impl Budget {
                 try_to_spend()
             })
             .map(|_| Hold(self, pages))
-            .map_err(|_| StoreError::NoSpace)
+            .map_err(|_| Shortage::DaemonLimit.into())
     }
 
     /// Pages in use beyond the limit. As in `hold`, garbage does not count.
@@ -80,6 +83,11 @@ impl Budget {
         if self.used.load(Relaxed) > self.limit {
             self.collect_garbage();
         }
+        self.used.load(Relaxed).saturating_sub(self.limit)
+    }
+
+    /// Pages beyond the limit, garbage included.
+    pub(super) fn excess(&self) -> u64 {
         self.used.load(Relaxed).saturating_sub(self.limit)
     }
 

@@ -31,11 +31,18 @@ impl Dirty {
         let is_full = ranges.len() == MOST_DIRTY_RANGES;
         match ranges.last_mut() {
             _ if pages.is_empty() => {}
+            Some(last) if last == pages => {}
             Some(last) if last.end == pages.start => last.end = pages.end,
             _ if is_full => *self = Dirty::Anywhere,
             _ => ranges.push(pages.clone()),
         }
     }
+}
+
+/// The first and the last of some data pages.
+fn edges(pages: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
+    let mut pages = pages.clone();
+    pages.next().into_iter().chain(pages.next_back())
 }
 
 impl Volume {
@@ -65,21 +72,61 @@ impl Volume {
         self.dirty = Dirty::NOWHERE;
     }
 
+    /// The most pages that `flush_range` takes: the nodes along both edges, and a page for each ragged end.
+    fn cost_to_flush(&self, offset: u64, len: u64) -> u64 {
+        let (flushed, (whole, ends)) = (self.tree(Root::Flushed), split_at_pages(offset, len));
+        let nodes = edges(&whole).map(|index| flushed.cost_to_own_nodes(index));
+        let ends = ends.map(|bytes| flushed.cost_to_own(touched(bytes.start, 1)));
+        nodes.chain(ends.map(|cost| cost.added + cost.copied)).sum()
+    }
+
+    /// Takes the pages that `flush_range` will need, so that a change cannot land and then fail to be durable.
+    /// For a change that `stores` data it takes those of `reserve` too. Past a limit it takes none.
+    pub fn reserve_flush(&mut self, offset: u64, len: u64, stores: bool) -> Result<(), StoreError> {
+        let cost = self.cost_to_flush(offset, len);
+        if cost == 0 {
+            return Ok(());
+        }
+        if !stores {
+            return self.overdraw(|volume, terms| volume.own_flushed(offset, len, terms));
+        }
+        let budget = self.budget();
+        let hold = budget.hold(cost, Terms::Strict)?;
+        self.reserve(offset, len)?;
+        drop(hold);
+        self.own_flushed(offset, len, Terms::Overdraft)
+    }
+
+    fn own_flushed(&mut self, offset: u64, len: u64, terms: Terms) -> Result<(), StoreError> {
+        let (whole, ends) = split_at_pages(offset, len);
+        self.dirty.note(&touched(offset, len));
+        let _hold = self
+            .pool
+            .budget
+            .hold(self.cost_to_flush(offset, len), terms)?;
+        let (mut editor, root) = (self.editor(), self.slot(Root::Flushed));
+        edges(&whole).try_for_each(|index| editor.own_nodes(root, index).map(drop))?;
+        ends.into_iter()
+            .try_for_each(|bytes| editor.own(root, ROOT_LEVEL, touched(bytes.start, 1)))
+    }
+
     /// Flushes one range and leaves the rest in the cache.
     pub fn flush_range(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
+        self.overdraw(|volume, terms| volume.flush_range_on(terms, offset, len))
+    }
+
+    fn flush_range_on(&mut self, terms: Terms, offset: u64, len: u64) -> Result<(), StoreError> {
         let (whole, ends) = split_at_pages(offset, len);
         if !whole.is_empty() {
-            let hold = self
-                .pool
-                .budget
-                .hold(2 * u64::from(ROOT_LEVEL), Terms::Overdraft)?;
+            let nodes =
+                edges(&whole).map(|index| self.tree(Root::Flushed).cost_to_own_nodes(index));
+            let _hold = self.pool.budget.hold(nodes.sum(), terms)?;
             self.editor().graft(
                 self.slot(Root::Flushed),
                 ROOT_LEVEL,
                 whole,
                 self.tree(Root::Live).root,
             )?;
-            drop(hold);
         }
         for bytes in ends {
             let (mut live, mut flushed) = ([0; PAGE_SIZE as usize], [0; PAGE_SIZE as usize]);
@@ -88,13 +135,8 @@ impl Volume {
             self.tree(Root::Flushed)
                 .read(bytes.start, &mut flushed[..len]);
             if live != flushed {
-                self.own(
-                    Root::Flushed,
-                    touched(bytes.start, 1),
-                    Terms::Overdraft,
-                    u64::MAX,
-                )
-                .0?;
+                self.own(Root::Flushed, touched(bytes.start, 1), terms, u64::MAX)
+                    .0?;
                 self.tree(Root::Flushed)
                     .overwrite::<false>(bytes.start, &live[..len])
                     .then_some(())

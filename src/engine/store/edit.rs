@@ -78,13 +78,26 @@ impl<'a> Editor<'a> {
             .try_for_each(|entry| self.own_page(entry, 0).map(drop))
     }
 
-    /// Makes the data page with this index share `page`, which may be from anywhere in the pool. It does not
-    /// count in `growth`.
-    pub fn link(&mut self, root: &AtomicU32, index: u64, page: Page) -> Result<(), StoreError> {
+    /// Makes the nodes above the data page with this index the tree's own, and returns its slot.
+    pub fn own_nodes<'slot>(
+        &mut self,
+        root: &'slot AtomicU32,
+        index: u64,
+    ) -> Result<&'slot AtomicU32, StoreError>
+    where
+        'a: 'slot,
+    {
         let (map, mut slot) = (&self.allocator.pool.map, root);
         for level in (1..=ROOT_LEVEL).rev() {
             slot = &map.node(self.own_page(slot, level)?)[index_at(level, index * PAGE_SIZE)];
         }
+        Ok(slot)
+    }
+
+    /// Makes the data page with this index share `page`, which may be from anywhere in the pool. It does not
+    /// count in `growth`.
+    pub fn link(&mut self, root: &AtomicU32, index: u64, page: Page) -> Result<(), StoreError> {
+        let slot = self.own_nodes(root, index)?;
         self.share(slot, page, 0);
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::pool::unknown_format;
 use super::snapshot::Snapshot;
 use super::tree::ROOT_LEVEL;
 use super::volume::{Root, Volume};
-use super::{FORMAT, HOLE, MAX_SIZE, Page, step};
+use super::{FORMAT, HOLE, MAX_SIZE, Page, journal, lock, step};
 
 const EXTENSION: &str = "json";
 const DRAFT_EXTENSION: &str = "new";
@@ -21,8 +21,10 @@ const FORMAT_WITH_FEATURES: u32 = 2;
 
 /// Whatever describes a disk beside its volume.
 pub trait Description: Serialize + DeserializeOwned {
-    /// The features that this release knows.
-    const FEATURES: &[&str] = &[];
+    /// Whether this release has the feature.
+    fn knows(_feature: &str) -> bool {
+        false
+    }
 
     /// Those that a release must know to serve this disk.
     fn requires(&self) -> Vec<&'static str> {
@@ -72,11 +74,14 @@ pub fn ids(folder: &Path) -> io::Result<Vec<String>> {
     Ok(ids)
 }
 
-/// Removes the drafts of a daemon that was killed before it renamed them.
+/// Removes what a kill leaves: a draft that was not renamed, and the journal of a manifest that is gone.
 pub fn remove_drafts(folder: &Path) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
-        if path.extension() == Some(DRAFT_EXTENSION.as_ref()) {
+        let has = |extension: &str| path.extension() == Some(extension.as_ref());
+        if has(DRAFT_EXTENSION)
+            || has(journal::EXTENSION) && !path.with_extension(EXTENSION).exists()
+        {
             fs::remove_file(path)?;
         }
     }
@@ -103,7 +108,7 @@ pub fn read<Disk: Description>(path: &Path) -> io::Result<Manifest<Disk>> {
         .into_iter()
         .flatten()
         .filter_map(Value::as_str);
-    if let Some(feature) = required.find(|feature| !Disk::FEATURES.contains(feature)) {
+    if let Some(feature) = required.find(|feature| !Disk::knows(feature)) {
         return Err(io::Error::other(format!(
             "it requires the feature {feature:?}, which this release does not have"
         )));
@@ -123,27 +128,19 @@ pub fn read<Disk: Description>(path: &Path) -> io::Result<Manifest<Disk>> {
     manifest.disk.check().map_err(damaged).map(|()| manifest)
 }
 
-/// Removes a manifest, and its pool if no other disk is in it.
-pub fn remove(path: &Path) -> io::Result<()> {
-    let gone = |result: io::Result<()>| {
-        result.or_else(|error| {
-            if error.kind() == io::ErrorKind::NotFound {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
-    };
-    gone(fs::remove_file(path))?;
-    step();
+/// Removes a manifest, and its pool if `is_last` says so afterwards. It fails only if the disk is still there.
+pub fn remove(path: &Path, is_last: impl FnOnce(&Path) -> bool) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        _ => step(),
+    }
+    // The next start removes whatever stays.
     let folder = path.parent().expect("a manifest is in a folder");
-    gone(ids(folder).and_then(|ids| {
-        if ids.is_empty() {
-            fs::remove_dir_all(folder)
-        } else {
-            Ok(())
-        }
-    }))
+    let _ = match is_last(folder) {
+        true => fs::remove_dir_all(folder),
+        false => fs::remove_file(journal::path(path)),
+    };
+    Ok(())
 }
 
 impl Volume {
@@ -151,8 +148,12 @@ impl Volume {
         self.manifest.is_some()
     }
 
+    pub fn manifest_exists(&self) -> bool {
+        self.manifest.as_deref().is_some_and(Path::exists)
+    }
+
     /// Records the volume, with whatever else describes its disk.
-    pub fn save(&self, disk: &impl Description) -> io::Result<()> {
+    pub fn save(&mut self, disk: &impl Description) -> io::Result<()> {
         let Some(path) = &self.manifest else {
             return Ok(());
         };
@@ -173,13 +174,16 @@ impl Volume {
         step();
         fs::rename(&draft, path)?;
         step();
+        self.clear_journal();
         Ok(())
     }
 
     /// Frees the volume and its snapshots. What is left reads as zeros and must not be served.
     pub fn erase(&mut self) -> io::Result<()> {
         if let Some(path) = &self.manifest {
-            remove(path)?;
+            let mut members = lock(&self.pool.members);
+            remove(path, |_| *members == 1)?;
+            *members -= 1;
         }
         self.manifest = None;
         let snapshots = std::mem::take(&mut self.snapshots);

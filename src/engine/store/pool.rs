@@ -13,7 +13,7 @@ use nix::unistd::{SysconfVar, Whence, lseek64, sysconf};
 
 use super::allocator::{Allocator, FreePages};
 use super::mapping::Mapping;
-use super::{Budget, FORMAT, PAGE_SIZE, Page, lock, step};
+use super::{Budget, FORMAT, PAGE_SIZE, Page, Shortage, lock, step};
 
 pub const FILE_NAME: &str = "pool";
 const MAGIC: &[u8; 8] = b"tcmu-mem";
@@ -32,6 +32,8 @@ pub struct Pool {
     pub file: File,
     pub budget: Arc<Budget>,
     free: Mutex<FreePages>,
+    /// The volumes that have a manifest, or are about to. The last to go takes the folder, under this lock.
+    pub members: Mutex<usize>,
 }
 
 impl Pool {
@@ -52,10 +54,11 @@ impl Pool {
         }
         match LittleEndian::read_u32(&header[8..]) {
             FORMAT => Ok(Pool {
-                map: Mapping::new()?,
+                map: Mapping::new().map_err(|_| io::Error::other(Shortage::AddressSpace))?,
                 file,
                 budget,
                 free: Mutex::default(),
+                members: Mutex::default(),
             }),
             other => Err(unknown_format(other.into())),
         }

@@ -16,10 +16,10 @@ use super::mapping::{CHUNK_PAGES, can_populate};
 use super::pool::{self, Pool, damaged};
 use super::tree::ROOT_LEVEL;
 use super::volume::{Root, Volume};
-use super::{Budget, HOLE, PAGE_SIZE, Page};
+use super::{Budget, HOLE, PAGE_SIZE, Page, Shortage, explain};
 
 pub struct Store {
-    folder: PathBuf,
+    pub folder: PathBuf,
     pub budget: Arc<Budget>,
     _collector: CollectorThread,
 }
@@ -63,7 +63,7 @@ impl Store {
         pool.and_then(|pool| {
             pool.seal(id.as_bytes())?;
             Volume::empty(Arc::new(pool), id, Some(manifest::path(&folder, id)))
-                .map_err(io::Error::other)
+                .map_err(|error| io::Error::other(explain(error)))
         })
         .inspect_err(|_| drop(fs::remove_dir_all(&folder)))
     }
@@ -71,10 +71,11 @@ impl Store {
     /// A volume that is on no file and takes no data, for a disk that must refuse all I/O.
     pub fn placeholder() -> io::Result<Volume> {
         let pool = Pool::create(
-            memfd_create("stand-in", MFdFlags::MFD_CLOEXEC)?.into(),
+            memfd_create("placeholder", MFdFlags::MFD_CLOEXEC)?.into(),
             Arc::new(Budget::new(0)),
         )?;
-        Volume::empty(Arc::new(pool), "stand-in", None).map_err(io::Error::other)
+        Volume::empty(Arc::new(pool), "placeholder", None)
+            .map_err(|error| io::Error::other(explain(error)))
     }
 
     fn pools(&self) -> io::Result<Vec<PathBuf>> {
@@ -88,13 +89,14 @@ impl Store {
 
     /// Removes the files of a disk that was found unreadable.
     pub fn remove_unreadable(&self, id: &str) -> io::Result<()> {
+        let is_empty = |folder: &Path| manifest::ids(folder).is_ok_and(|ids| ids.is_empty());
         let manifests = self
             .pools()?
             .into_iter()
             .map(|folder| manifest::path(&folder, id));
         manifests
             .filter(|path| path.exists())
-            .try_for_each(|path| manifest::remove(&path))
+            .try_for_each(|path| manifest::remove(&path, is_empty))
     }
 
     /// Opens every disk, and frees whatever no disk refers to.
@@ -139,7 +141,11 @@ impl Store {
         let end = Page::try_from(pool.file.metadata()?.len() / PAGE_SIZE)
             .map_err(|_| damaged("it is too long"))?;
         let chunks = (0..end.div_ceil(CHUNK_PAGES))
-            .map(|_| pool.map.grow(&pool.file))
+            .map(|_| {
+                pool.map
+                    .grow(&pool.file)
+                    .map_err(|_| io::Error::other(Shortage::AddressSpace))
+            })
             .collect::<io::Result<Vec<_>>>()?;
 
         // The first release, which may have served a sealed pool too, leaves touching new pages to the kernel.

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
 use scsi::{Extent, StoreError};
 use serde::{Deserialize, Serialize};
@@ -13,7 +14,7 @@ use super::manifest::Description;
 use super::pool::Pool;
 use super::tree::{ROOT_LEVEL, Tree};
 use super::volume::{Root, Volume};
-use super::{HOLE, PAGE_SIZE, Page, manifest, step};
+use super::{HOLE, PAGE_SIZE, Page, explain, manifest, step};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -217,6 +218,53 @@ impl Volume {
             allocator.release(old, ROOT_LEVEL);
         }
         allocator.trim();
+    }
+
+    /// As `roll_to`, together with a new manifest. The roots go in a new anchor, so the manifest's rename
+    /// changes both or neither. With `durably` it is as `roll_to_durably`.
+    pub fn roll_to_and_save(
+        &mut self,
+        instant: &Frozen,
+        durably: bool,
+        disk: &impl Description,
+    ) -> io::Result<()> {
+        let (pool, old, root) = (self.pool.clone(), self.anchor, self.root_of(instant));
+        let roots = &[Root::Live, Root::Flushed][..1 + usize::from(durably)];
+        let replaced: Vec<_> = roots.iter().map(|&slot| self.tree(slot).root).collect();
+        self.anchor = pool
+            .allocator()
+            .copy_of(old, 0)
+            .map_err(|error| io::Error::other(explain(error)))?;
+        roots
+            .iter()
+            .for_each(|&slot| self.slot(slot).store(root, Release));
+        let saved = self.save(disk);
+        let mut allocator = pool.allocator();
+        if saved.is_err() {
+            allocator.release(std::mem::replace(&mut self.anchor, old), 0);
+            return saved;
+        }
+        if let Some(id) = self
+            .manifest
+            .as_deref()
+            .and_then(|path| path.file_stem()?.to_str())
+        {
+            // The copy has the seal. Without its entry in the table the disk is only unsealed.
+            let _ = pool.seal_anchor(id, self.anchor);
+        }
+        for old in replaced {
+            allocator.retain(root);
+            allocator.release(old, ROOT_LEVEL);
+        }
+        allocator.release(old, 0);
+        allocator.trim();
+        (self.pages, self.dirty) = (instant.pages, Dirty::Anywhere);
+        Ok(())
+    }
+
+    /// An instant of this pool that holds nothing.
+    pub fn empty_instant(&self) -> Frozen {
+        self.frozen(HOLE, 0, 0)
     }
 
     fn root_of(&self, instant: &Frozen) -> Page {

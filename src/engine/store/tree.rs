@@ -283,6 +283,18 @@ impl<'a> Tree<'a> {
         leaf[index_at(1, offset)..].get(..(pages.end - pages.start) as usize)
     }
 
+    /// The pages that it takes to own the nodes above a data page.
+    pub fn cost_to_own_nodes(self, index: u64) -> u64 {
+        let mut page = self.root;
+        for level in (1..=ROOT_LEVEL).rev() {
+            if !is_own(self.map, page) {
+                return level.into();
+            }
+            page = child(self.map, page, index_at(level, index * PAGE_SIZE));
+        }
+        0
+    }
+
     pub fn cost_to_own(self, pages: Range<u64>) -> Cost {
         fn add(
             map: &Mapping,

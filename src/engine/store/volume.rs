@@ -18,7 +18,7 @@ use super::mapping::{Direction, Window, ZEROS};
 use super::pool::Pool;
 use super::snapshot::Snapshot;
 use super::tree::{Cost, ROOT_LEVEL, Tree, touched};
-use super::{HOLE, PAGE_SIZE, Page, log};
+use super::{HOLE, PAGE_SIZE, Page, Shortage, log};
 
 const PAGE: usize = PAGE_SIZE as usize;
 
@@ -47,6 +47,9 @@ pub struct Volume {
     pub(super) dirty: Dirty,
     pages_before_transaction: u64,
     pub(super) limit: u64,
+    /// The pages that it has taken past the daemon's limit.
+    debt: u64,
+    pub(super) journal_len: u64,
     pub(super) log_end: log::End,
     /// How far it can grow without a new page of its own.
     pub(super) log_reserved: log::End,
@@ -76,6 +79,7 @@ impl Volume {
         pages: u64,
     ) -> Volume {
         let snapshots = Vec::new();
+        *super::lock(&pool.members) += usize::from(manifest.is_some());
         Volume {
             pool,
             manifest,
@@ -86,6 +90,8 @@ impl Volume {
             dirty: Dirty::Anywhere,
             pages_before_transaction: 0,
             limit: u64::MAX,
+            debt: 0,
+            journal_len: 0,
             log_end: log::End::default(),
             log_reserved: log::End::default(),
             log_overflowed: false,
@@ -246,7 +252,8 @@ impl Volume {
                 drop(editor);
                 (result, growth)
             }
-            _ => (Err(StoreError::NoSpace), 0),
+            Ok(_) => (Err(Shortage::DiskLimit.into()), 0),
+            Err(error) => (Err(error), 0),
         }
     }
 
@@ -267,34 +274,60 @@ impl Volume {
             .ok_or(StoreError::Failed)
     }
 
-    /// Makes a range read as zeros, and frees the pages that hold nothing else.
+    /// Runs a step that may go past the daemon's limit, and leaves other volumes room to do the same.
+    pub(super) fn overdraw<T>(&mut self, step: impl FnOnce(&mut Volume, Terms) -> T) -> T {
+        let before = self.pool.budget.excess();
+        let debt = self.debt.min(before);
+        let outcome = step(self, Terms::Share(debt));
+        self.debt = (debt + self.pool.budget.excess()).saturating_sub(before);
+        outcome
+    }
+
+    /// Makes a range read as zeros, and frees the pages that hold nothing else. On failure it reads as before.
     pub fn discard(&mut self, offset: u64, len: u64) -> Result<(), StoreError> {
         self.dirty.note(&touched(offset, len));
-        let (whole, ends) = split_at_pages(offset, len);
-        self.clear(whole)?;
-        for bytes in ends {
+        match self.in_transaction() {
+            true => self.discard_on(Terms::Overdraft, offset, len),
+            false => self.overdraw(|volume, terms| volume.discard_on(terms, offset, len)),
+        }
+    }
+
+    fn discard_on(&mut self, terms: Terms, offset: u64, len: u64) -> Result<(), StoreError> {
+        let (mut emptied, ends) = (touched(offset, len), split_at_pages(offset, len).1);
+        let mut zeroed = [0..0, 0..0];
+        for (bytes, zeroed) in ends.zip(&mut zeroed) {
             let (start, len) = (
                 bytes.start as usize % PAGE,
                 (bytes.end - bytes.start) as usize,
             );
-            let mut page = [0; PAGE];
-            self.read(bytes.start - start as u64, &mut page);
+            let (mut page, index) = ([0; PAGE], bytes.start / PAGE_SIZE);
+            self.read(index * PAGE_SIZE, &mut page);
             let already_zero = page[start..][..len] == ZEROS[..len];
             page[start..][..len].fill(0);
             if page == ZEROS {
-                self.clear(touched(bytes.start, 1))?;
-            } else if !already_zero {
-                self.own(self.current, touched(bytes.start, 1), Terms::Overdraft, 0)
-                    .0?;
-                self.overwrite(bytes.start, &ZEROS[..len])
-                    .then_some(())
-                    .ok_or(StoreError::Failed)?;
+                continue;
+            }
+            match index == emptied.start {
+                true => emptied.start += 1,
+                false => emptied.end -= 1,
+            }
+            if !already_zero {
+                self.own(self.current, index..index + 1, terms, 0).0?;
+                *zeroed = bytes;
             }
         }
-        Ok(())
+        self.clear(emptied, terms)?;
+        let is_zeroed = |bytes: &Range<u64>| {
+            self.overwrite(bytes.start, &ZEROS[..(bytes.end - bytes.start) as usize])
+        };
+        zeroed
+            .iter()
+            .all(is_zeroed)
+            .then_some(())
+            .ok_or(StoreError::Failed)
     }
 
-    fn clear(&mut self, pages: Range<u64>) -> Result<(), StoreError> {
+    fn clear(&mut self, pages: Range<u64>, terms: Terms) -> Result<(), StoreError> {
         if pages.is_empty() {
             return Ok(());
         }
@@ -307,7 +340,7 @@ impl Volume {
                 .map(|&page| tree.cost_to_own(page..page + 1).copied)
                 .sum(),
         };
-        let hold = self.pool.budget.hold(copied, Terms::Overdraft)?;
+        let hold = self.pool.budget.hold(copied, terms)?;
         let mut editor = self.editor();
         let result = editor.clear(self.slot(self.current), ROOT_LEVEL, pages);
         editor.allocator.trim();
@@ -341,7 +374,7 @@ impl Volume {
             );
             if taken > freed && overdrawn > freed {
                 self.abort();
-                return Err(StoreError::NoSpace);
+                return Err(Shortage::DaemonLimit.into());
             }
         }
         self.editor().share(

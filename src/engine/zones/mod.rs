@@ -3,6 +3,7 @@
 //! A sequential zone holds no data above its pointer. So data goes in before the pointer rises, and the
 //! pointer falls before data goes, and whatever a kill leaves between the two is trimmed.
 
+mod open;
 mod recovery;
 mod table;
 
@@ -11,10 +12,12 @@ use std::ops::Range;
 use std::time::Instant;
 
 use scsi::ZoneCondition::{self, *};
-use scsi::{Sense, StoreError, Zone, ZoneAction};
+use scsi::{StoreError, Zone, ZoneAction};
 
 use super::config::Config;
+use super::request::Failure;
 use super::store::Volume;
+use open::OpenZones;
 pub use recovery::Pointers;
 use table::Entry;
 
@@ -26,8 +29,8 @@ pub struct Zones {
     physical: u64,
     volatile: bool,
     max_open: Option<usize>,
-    /// The open zones, least recently written first. It is kept only with `max_open`.
-    open: Vec<u64>,
+    /// It is kept only with `max_open`.
+    open: OpenZones,
     /// Until then initiators may repeat what an earlier daemon has not answered, but not in these zones.
     retries: Option<(Instant, HashSet<u64>)>,
 }
@@ -38,25 +41,27 @@ pub enum Write {
     Conventional,
     AtPointer,
     /// Perhaps one that had landed when the daemon was killed. If its data differs, this is its answer.
-    Repeat(Sense),
+    Repeat(Failure),
 }
 
 impl Zones {
     /// None unless the disk is zoned.
     pub fn of(config: &Config, volume: &Volume) -> Option<Zones> {
-        let model = &config.options.model;
+        let device = &config.options.device;
         let mut zones = Zones {
-            zone_size: model.zoned?,
+            zone_size: device.zoned?,
             disk_size: config.size,
-            conventional: model.zone_conventional.unwrap_or(0),
+            conventional: device.zone_conventional.unwrap_or(0),
             physical: config.physical_block_size().into(),
             volatile: config.options.is_volatile(),
-            max_open: model.max_open_zones().map(|most| most as usize),
-            open: Vec::new(),
+            max_open: device.max_open_zones().map(|most| most as usize),
+            open: OpenZones::default(),
             retries: None,
         };
         if zones.max_open.is_some() {
-            zones.open = zones.indexes(volume, Entry::is_open);
+            for (index, entry) in table::used(volume, zones.count()) {
+                zones.open.note(index, entry.condition);
+            }
         }
         Some(zones)
     }
@@ -99,9 +104,8 @@ impl Zones {
 
     fn set(&mut self, volume: &mut Volume, index: u64, entry: Entry) -> Result<(), StoreError> {
         table::set(volume, index, entry)?;
-        self.open.retain(|&open| open != index);
-        if entry.is_open() && self.max_open.is_some() {
-            self.open.push(index);
+        if self.max_open.is_some() {
+            self.open.note(index, entry.condition);
         }
         Ok(())
     }
@@ -114,30 +118,30 @@ impl Zones {
     }
 
     /// Closes zones that writes have opened until so many more can be open, or else closes none.
-    fn make_room(&mut self, volume: &mut Volume, more: usize) -> Result<(), Sense> {
+    fn make_room(&mut self, volume: &mut Volume, more: usize) -> Result<(), Failure> {
         let most = self.max_open.unwrap_or(usize::MAX);
-        let excess = (self.open.len() + more).saturating_sub(most);
-        let entries = self
+        let excess = (self.open.count() + more).saturating_sub(most);
+        for index in self
             .open
-            .iter()
-            .map(|&index| (index, table::get(volume, index)));
-        let implicit = entries.filter(|(_, entry)| entry.condition == ImplicitlyOpen);
-        let closing: Vec<_> = implicit.take(excess).collect();
-        if closing.len() < excess {
-            return Err(Sense::INSUFFICIENT_ZONE_RESOURCES);
+            .to_close(excess)
+            .ok_or(Failure::TooManyOpenZones)?
+        {
+            self.set(
+                volume,
+                index,
+                Entry::closed(table::get(volume, index).written),
+            )?;
         }
-        closing.into_iter().try_for_each(|(index, entry)| {
-            Ok(self.set(volume, index, Entry::closed(entry.written))?)
-        })
+        Ok(())
     }
 
     fn leaves_conventional_zones(&self, bytes: &Range<u64>) -> bool {
         bytes.start < self.sequential_start() && bytes.end > self.sequential_start()
     }
 
-    pub fn check_read(&self, bytes: &Range<u64>) -> Result<(), Sense> {
+    pub fn check_read(&self, bytes: &Range<u64>) -> Result<(), Failure> {
         match self.leaves_conventional_zones(bytes) {
-            true => Err(Sense::READ_INVALID_DATA),
+            true => Err(Failure::ReadAcrossZones),
             false => Ok(()),
         }
     }
@@ -148,9 +152,9 @@ impl Zones {
         volume: &mut Volume,
         bytes: &Range<u64>,
         block_size: u64,
-    ) -> Result<Write, Sense> {
+    ) -> Result<Write, Failure> {
         if self.leaves_conventional_zones(bytes) {
-            return Err(Sense::WRITE_BOUNDARY_VIOLATION);
+            return Err(Failure::WriteAcrossZones { pointer: None });
         }
         let zone = self.zone(volume, bytes.start);
         let Some(zone) = zone.filter(|zone| zone.condition != Conventional && !bytes.is_empty())
@@ -158,12 +162,12 @@ impl Zones {
             return Ok(Write::Conventional);
         };
         let index = zone.start / self.zone_size;
-        let at_pointer = |sense: Sense| sense.with_information(zone.pointer / block_size);
+        let pointer = Some(zone.pointer / block_size);
         let is_whole = bytes.end.is_multiple_of(self.physical);
         let refusal = match zone.condition {
-            Full => Sense::INVALID_FIELD_IN_CDB,
-            _ if bytes.end > zone.end => at_pointer(Sense::WRITE_BOUNDARY_VIOLATION),
-            _ if bytes.start != zone.pointer || !is_whole => at_pointer(Sense::UNALIGNED_WRITE),
+            Full => Failure::InvalidZone,
+            _ if bytes.end > zone.end => Failure::WriteAcrossZones { pointer },
+            _ if bytes.start != zone.pointer || !is_whole => Failure::UnalignedWrite { pointer },
             condition => {
                 table::reserve(volume, index)?;
                 self.make_room(volume, usize::from(matches!(condition, Empty | Closed)))?;
@@ -205,6 +209,21 @@ impl Zones {
         Ok(())
     }
 
+    /// Takes what `persist` needs beyond the pages of these bytes themselves.
+    pub fn reserve_persist(
+        &self,
+        volume: &mut Volume,
+        bytes: &Range<u64>,
+    ) -> Result<(), StoreError> {
+        let index = bytes.start / self.zone_size;
+        if index < self.conventional || bytes.is_empty() {
+            return Ok(());
+        }
+        let start = self.bytes(index).start;
+        volume.reserve_flush(start, bytes.end - start, false)?;
+        table::reserve_flush(volume, index)
+    }
+
     /// Makes durable the sequential zones that hold these bytes, each with its pointer: a power cut
     /// cannot keep a block without those before it.
     pub fn persist(&self, volume: &mut Volume, bytes: &Range<u64>) -> Result<(), StoreError> {
@@ -222,7 +241,7 @@ impl Zones {
         volume: &mut Volume,
         action: ZoneAction,
         start: Option<u64>,
-    ) -> Result<(), Sense> {
+    ) -> Result<(), Failure> {
         let Some(start) = start else {
             let chosen = self.indexes(volume, |entry| match action {
                 ZoneAction::Open => entry.condition == Closed,
@@ -237,7 +256,7 @@ impl Zones {
         };
         let zone = self.zone(volume, start);
         let zone = zone.filter(|zone| zone.start == start && zone.condition != Conventional);
-        let condition = zone.ok_or(Sense::INVALID_FIELD_IN_CDB)?.condition;
+        let condition = zone.ok_or(Failure::InvalidZone)?.condition;
         // A zone is open for as long as it takes to finish it.
         if matches!(
             (action, condition),
@@ -249,7 +268,7 @@ impl Zones {
     }
 
     /// A reset and a finish are durable at once.
-    fn act(&mut self, volume: &mut Volume, action: ZoneAction, index: u64) -> Result<(), Sense> {
+    fn act(&mut self, volume: &mut Volume, action: ZoneAction, index: u64) -> Result<(), Failure> {
         let (entry, zone) = (table::get(volume, index), self.bytes(index));
         let now = |condition: ZoneCondition| Entry { condition, ..entry };
         match action {

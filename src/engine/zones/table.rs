@@ -86,6 +86,10 @@ pub fn set(volume: &mut Volume, index: u64, entry: Entry) -> Result<(), StoreErr
     }
 }
 
+pub fn reserve_flush(volume: &mut Volume, index: u64) -> Result<(), StoreError> {
+    volume.reserve_flush(offset_of(index), WORD, false)
+}
+
 pub fn flush(volume: &mut Volume, index: u64) -> Result<(), StoreError> {
     volume.flush_range(offset_of(index), WORD)
 }

@@ -67,8 +67,13 @@ impl BlockDevice {
         Some(self.attribute("size")?.parse::<u64>().ok()? * 512)
     }
 
+    /// Whether a SCSI device takes commands, and is neither blocked nor offline.
+    pub fn is_running(&self) -> bool {
+        self.attribute("device/state").as_deref() == Some("running")
+    }
+
     /// The name that an administrator knows it by.
-    pub fn label(&self) -> String {
+    pub fn known_as(&self) -> String {
         self.attribute("dm/name")
             .map_or_else(|| self.path(), |name| format!("/dev/mapper/{name}"))
     }

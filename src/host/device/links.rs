@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::host::instance::labels::Labels;
+use crate::host::labels::Labels;
 use crate::host::{BlockDevice, entries, file_name};
 
 const FOLDER: &str = "/dev/disk/by-id";

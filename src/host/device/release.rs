@@ -43,7 +43,7 @@ pub fn release(devices: &[BlockDevice]) {
     }
     for device in doomed.iter().rev() {
         if usage.is_swap(device) {
-            report(&device.label(), Task::SwapOff(device.path()).run());
+            report(&device.known_as(), Task::SwapOff(device.path()).run());
         }
         if let Some(name) = device.attribute("dm/name") {
             // Deferred, it goes when its last user does.

@@ -19,7 +19,8 @@ pub enum Task {
     Write(Vec<(PathBuf, String)>),
     DropPageCaches(Vec<PathBuf>),
     RereadPartitions(PathBuf),
-    /// Fails if something has one of the devices to itself, and names it by its label.
+    TestUnitReady(PathBuf),
+    /// Fails if something has one of the devices to itself,  and gives the name that is beside it.
     RequireUnclaimed(Vec<(PathBuf, String)>),
     /// As bytes, since a mount point need not be UTF-8.
     Unmount(Vec<u8>),
@@ -57,6 +58,9 @@ impl Helper for Task {
             }),
             Task::RereadPartitions(path) => {
                 with_device(&path, "reread the partitions of", sys::reread_partitions)
+            }
+            Task::TestUnitReady(path) => {
+                with_device(&path, "send a command to", sys::test_unit_ready)
             }
             Task::RequireUnclaimed(devices) => devices.iter().try_for_each(|(path, label)| {
                 let is_busy = |error: std::io::Error| error.raw_os_error() == Some(libc::EBUSY);

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use crate::host::files::table;
+use crate::host::mount::table;
 use crate::host::{BlockDevice, Helper, Task, entries, file_name, read_attribute};
 
 /// The machine's mounts and swap devices at one moment.
@@ -26,16 +26,15 @@ fn device_number(path: &Path) -> Option<u64> {
 impl Usage {
     pub fn now() -> Usage {
         // The source, not the mount's device number: btrfs gives its mounts numbers of their own.
-        let mount =
-            |fields: Vec<PathBuf>| Some((device_number(fields.first()?), fields.get(1)?.clone()));
+        let mounts = table::mounts(&fs::read("/proc/thread-self/mountinfo").unwrap_or_default());
         Usage {
-            mounts: table(&fs::read("/proc/thread-self/mounts").unwrap_or_default())
+            mounts: mounts
                 .into_iter()
-                .filter_map(mount)
+                .map(|mount| (device_number(&mount.source), mount.point))
                 .collect(),
-            swaps: table(&fs::read("/proc/swaps").unwrap_or_default())
+            swaps: table::swaps()
                 .iter()
-                .filter_map(|fields| device_number(fields.first()?))
+                .filter_map(|path| device_number(path))
                 .collect(),
         }
     }
@@ -85,10 +84,10 @@ impl Usage {
         let layers: Vec<_> = devices.iter().flat_map(BlockDevice::stack).collect();
         let here = layers.iter().find_map(|layer| {
             match self.mount_points(std::slice::from_ref(layer)).first() {
-                Some(point) => Some(format!("{} is mounted on {point:?}", layer.label())),
+                Some(point) => Some(format!("{} is mounted on {point:?}", layer.known_as())),
                 None => self
                     .is_swap(layer)
-                    .then(|| format!("{} is in use as swap", layer.label())),
+                    .then(|| format!("{} is in use as swap", layer.known_as())),
             }
         });
         here.or_else(|| claimed(&layers))
@@ -112,14 +111,18 @@ fn built_on(devices: &[BlockDevice], counts: impl Fn(&BlockDevice) -> bool) -> O
             .holders()
             .into_iter()
             .find(&counts)
-            .map(|holder| format!("part of {}", holder.label()));
+            .map(|holder| format!("part of {}", holder.known_as()));
         let looped = || {
             Some(format!(
                 "behind {}",
                 loop_devices_on(device).first()?.path()
             ))
         };
-        Some(format!("{} is {}", device.label(), held.or_else(looped)?))
+        Some(format!(
+            "{} is {}",
+            device.known_as(),
+            held.or_else(looped)?
+        ))
     })
 }
 
@@ -133,7 +136,7 @@ fn claimed(devices: &[BlockDevice]) -> Option<String> {
             .all(|layer| layer.holders().is_empty())
     });
     let tops: Vec<_> = tops
-        .map(|device| (device.path().into(), device.label()))
+        .map(|device| (device.path().into(), device.known_as()))
         .collect();
     (!tops.is_empty())
         .then(|| Task::RequireUnclaimed(tops).run().err())

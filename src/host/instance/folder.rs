@@ -11,11 +11,13 @@ use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::unistd::geteuid;
 
 use crate::api::{INSTANCE_VARIABLE, Instance, refuse, require};
-use crate::host::files::entries;
+use crate::host::files::{entries, file_name};
 use crate::host::machine::{kernel_version, random_hex};
 
 /// For a store whose folder is not in memory, where no tmpfs may be mounted.
 const SHARED_MEMORY: &str = "/dev/shm";
+
+const APART_PREFIX: &str = "tcmu-mem-store.";
 
 fn make_private(folder: &Path) -> Result<()> {
     DirBuilder::new()
@@ -106,7 +108,7 @@ pub fn prepare_store(instance: &Instance) -> Result<()> {
         Unsupported,
         "no tmpfs can be mounted on {store:?}, and {SHARED_MEMORY} is none; set {INSTANCE_VARIABLE} to a folder on a tmpfs"
     );
-    let elsewhere = Path::new(SHARED_MEMORY).join(format!("tcmu-mem-store.{}", random_hex(12)));
+    let elsewhere = Path::new(SHARED_MEMORY).join(format!("{APART_PREFIX}{}", random_hex(12)));
     let link = || {
         DirBuilder::new().mode(0o700).create(&elsewhere)?;
         fs::remove_dir(&store)?;
@@ -121,5 +123,13 @@ pub fn release_store(instance: &Instance) {
     match fs::read_link(&store) {
         Ok(elsewhere) => drop(fs::remove_dir(elsewhere).and_then(|()| fs::remove_file(&store))),
         Err(_) => drop(umount2(&store, MntFlags::MNT_DETACH)),
+    }
+}
+
+/// For a store that lay apart from its instance's folder, which is gone. `store` is where it really is.
+pub fn release_orphaned_store(store: &Path) {
+    let is_apart = store.parent() == Path::new(SHARED_MEMORY).canonicalize().ok().as_deref();
+    if is_apart && file_name(store).starts_with(APART_PREFIX) {
+        let _ = fs::remove_dir(store);
     }
 }

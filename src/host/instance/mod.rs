@@ -1,5 +1,4 @@
-//! What an instance has on this machine: its folder, its lock and its labels.
+//! What an instance has on this machine: its folder and its lock.
 
 pub mod folder;
-pub mod labels;
 pub mod runtime;

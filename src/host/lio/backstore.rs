@@ -86,12 +86,15 @@ pub(super) fn folders_in(hba: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     entries(hba).into_iter().filter(|path| path.is_dir())
 }
 
-/// Those under the numbers of the instances with a tag that hold nothing labelled or configured.
-pub(super) fn unlabelled_hbas() -> Vec<PathBuf> {
+/// Those under an instance's numbers that hold nothing configured, and nothing that may be another's.
+pub(super) fn unfinished_hbas(labels: &Labels) -> Vec<PathBuf> {
+    let is_unfinished = |folder: PathBuf| {
+        is_blank(&folder) && (labels.tag().is_none() || label_of(&folder).is_none())
+    };
     let mut hbas = entries(CORE);
     hbas.retain(|hba| {
-        hba_number(hba).is_some_and(|number| TAGGED_HBAS.contains(&number))
-            && folders_in(hba).all(|folder| label_of(&folder).is_none() && is_blank(&folder))
+        hba_number(hba).is_some_and(|number| hba_numbers(labels).contains(&number))
+            && folders_in(hba).all(is_unfinished)
     });
     hbas
 }
@@ -104,7 +107,7 @@ fn user_backstores() -> impl Iterator<Item = PathBuf> {
     let hbas = entries(CORE)
         .into_iter()
         .filter(|hba| file_name(hba).starts_with("user_"));
-    hbas.flat_map(entries).filter(|path| path.is_dir())
+    hbas.flat_map(|hba| folders_in(&hba))
 }
 
 /// Every labelled backstore, enabled or not: its disk's id and its folder.
@@ -156,7 +159,7 @@ pub fn create(labels: &Labels, new: &NewBackstore) -> Result<Backstore> {
         cfgstring.len()
     );
     prefer_targetcli_dbroot();
-    let protection = unlabelled::protect();
+    let protection = unlabelled::protect(labels.tag().is_some());
     let hba = make_first_free(
         hba_numbers(labels).map(|number| Path::new(CORE).join(format!("user_{number}"))),
     )?;
@@ -187,23 +190,6 @@ pub fn create(labels: &Labels, new: &NewBackstore) -> Result<Backstore> {
     set_up().inspect_err(|_| drop(delete(&folder)))
 }
 
-/// Removes what a kill can leave under our HBA numbers: an empty HBA, or a backstore that is only a folder.
-/// The instances with a tag share their numbers, so theirs are left to `remove_unlabelled`.
-pub fn remove_unfinished(labels: &Labels) {
-    let is_ours = |hba: &PathBuf| {
-        labels.tag().is_none() && hba_number(hba).is_some_and(|number| MAIN_HBAS.contains(&number))
-    };
-    for hba in entries(CORE).into_iter().filter(is_ours) {
-        for folder in entries(&hba) {
-            if is_blank(&folder) {
-                let _ = delete(&folder);
-            }
-        }
-        // The kernel refuses this while the HBA has a backstore.
-        let _ = remove(&hba);
-    }
-}
-
 /// Removes a backstore that has no export, and its HBA if that is then empty.
 pub fn delete(folder: &Path) -> Result<()> {
     // With this the kernel waits for no handler's answer, whatever a dead tcmu-runner has asked for.
@@ -213,7 +199,8 @@ pub fn delete(folder: &Path) -> Result<()> {
         .iter()
         .filter(|group| !group.ends_with("default_tg_pt_gp"))
         .try_for_each(|group| remove(group))?;
-    let _protection = unlabelled::protect();
+    let hba = folder.parent().and_then(hba_number);
+    let _protection = unlabelled::protect(hba.is_some_and(|number| TAGGED_HBAS.contains(&number)));
     remove(folder)?;
     let _ = folder.parent().map(remove);
     Ok(())

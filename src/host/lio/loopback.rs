@@ -58,7 +58,7 @@ pub fn export(
             random_hex(6)
         )
     };
-    let protection = unlabelled::protect();
+    let protection = unlabelled::protect(labels.tag().is_some());
     // To LIO a host is a target, and a target one of its portal groups.
     let host = match previous.filter(|_| !place.on_new_host) {
         Some(previous) => previous.target().to_owned(),

@@ -18,7 +18,7 @@ use nix::mount::{MsFlags, mount};
 
 pub use export::{Export, empty_targets, remove_empty_targets, remove_if_ours_and_empty};
 pub use lun_link::LunLink;
-pub use unlabelled::remove_unlabelled;
+pub use unlabelled::remove_unfinished;
 
 use crate::host::{entries, load_module, read_attribute, write_attribute};
 

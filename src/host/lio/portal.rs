@@ -38,7 +38,7 @@ fn is_usable(portal: SocketAddr, existing: &[SocketAddr]) -> Result<bool> {
         // LIO itself takes any address, and would then be out of everyone's reach.
         Err(_) => refuse!(
             Invalid,
-            "cannot listen on {portal}: the address is not this machine's; choose another with --portal"
+            "cannot listen on {portal}: the address is not this machine's; choose another with `portal`"
         ),
     }
 }
@@ -63,6 +63,6 @@ pub fn choose(access: &IscsiAccess) -> Result<SocketAddr> {
 pub fn taken(portal: SocketAddr) -> crate::api::Error {
     crate::api::error!(
         InUse,
-        "cannot listen on {portal}: the port is taken; choose another with --portal"
+        "cannot listen on {portal}: the port is taken; choose another with `portal`"
     )
 }

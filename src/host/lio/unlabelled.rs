@@ -1,50 +1,54 @@
 //! A folder of LIO bears no tag just after it is made and just before it is removed, and a kill can leave it so.
 //!
-//! Daemons share a lock on LIO's root during those moments. Whoever has the lock alone knows that
-//! what is unlabelled belongs to no living daemon.
+//! The daemons with a tag share their HBAs' numbers, and during those moments a lock on LIO's root. Whoever has
+//! the lock alone knows that what is unlabelled belongs to no living daemon.
 
 use std::fs::{File, TryLockError};
-use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::{TARGET, backstore, loopback, remove, remove_if_ours_and_empty};
+use crate::host::Labels;
+use crate::host::files::lock_unless;
 
 /// Any user can lock the folder, so nobody waits for ever.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
-const RETRY: Duration = Duration::from_millis(5);
 
 fn lock(try_lock: fn(&File) -> Result<(), TryLockError>) -> Option<File> {
-    let root = File::open(TARGET).ok()?;
-    let deadline = Instant::now() + LOCK_TIMEOUT;
-    loop {
-        match try_lock(&root) {
-            Ok(()) => return Some(root),
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(RETRY),
-            Err(_) => return None,
+    let (root, began) = (File::open(TARGET).ok()?, Instant::now());
+    lock_unless(&root, try_lock, || began.elapsed() > LOCK_TIMEOUT)
+        .ok()?
+        .then_some(root)
+}
+
+/// Keeps the other instances' `remove_unfinished` away until the result is dropped.
+pub(super) fn protect(has_tag: bool) -> Option<File> {
+    has_tag.then(|| lock(File::try_lock_shared))?
+}
+
+/// Removes what a kill can leave under this instance's numbers: an empty HBA or host, or a backstore that is only
+/// a folder. Without the lock it is left to `prune`.
+pub fn remove_unfinished(labels: &Labels) {
+    let has_tag = labels.tag().is_some();
+    let hosts = || {
+        if has_tag {
+            loopback::unlabelled_hosts()
+        } else {
+            Vec::new()
         }
-    }
-}
-
-/// Keeps `remove_unlabelled` away until the result is dropped.
-pub(super) fn protect() -> Option<File> {
-    lock(File::try_lock_shared)
-}
-
-/// Removes what kills of instances with a tag have left unlabelled. Without the lock it is left to `prune`.
-pub fn remove_unlabelled() {
-    if backstore::unlabelled_hbas().is_empty() && loopback::unlabelled_hosts().is_empty() {
-        return;
-    }
-    let Some(_alone) = lock(File::try_lock) else {
-        return;
     };
-    for host in loopback::unlabelled_hosts() {
-        let _ = remove_if_ours_and_empty(&host);
+    if backstore::unfinished_hbas(labels).is_empty() && hosts().is_empty() {
+        return;
     }
-    for hba in backstore::unlabelled_hbas() {
-        for folder in backstore::folders_in(&hba) {
-            let _ = remove(&folder);
-        }
-        let _ = remove(&hba);
+    let alone = has_tag.then(|| lock(File::try_lock));
+    if matches!(alone, Some(None)) {
+        return;
+    }
+    hosts()
+        .iter()
+        .for_each(|host| drop(remove_if_ours_and_empty(host)));
+    for hba in backstore::unfinished_hbas(labels) {
+        backstore::folders_in(&hba)
+            .chain([hba])
+            .for_each(|folder| drop(remove(&folder)));
     }
 }

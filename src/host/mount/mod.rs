@@ -3,3 +3,4 @@
 pub mod filesystem;
 pub mod namespaces;
 pub mod own_namespace;
+pub mod table;

@@ -12,7 +12,8 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::stat::Mode;
 
-use crate::host::files::{entries, file_name, table};
+use super::table::{Mount, mounts};
+use crate::host::files::{entries, file_name};
 
 /// A device's `MAJOR:MINOR` and its path. btrfs gives its mounts numbers of their own, so the path counts there.
 pub type Names = (String, String);
@@ -26,36 +27,12 @@ pub fn hold_mount_namespace() -> Option<File> {
     File::open("/proc/self/ns/mnt").ok()
 }
 
-struct Mount {
-    number: PathBuf,
-    root: PathBuf,
-    point: PathBuf,
-    kind: PathBuf,
-    source: PathBuf,
-}
-
 impl Mount {
     fn is_on(&self, devices: &[Names]) -> bool {
         devices.iter().any(|(number, path)| {
-            self.number == Path::new(number)
-                || (self.kind == Path::new("btrfs") && self.source == Path::new(path))
+            self.number == *number || (self.kind == "btrfs" && self.source == Path::new(path))
         })
     }
-}
-
-fn mounts(mountinfo: &[u8]) -> Vec<Mount> {
-    let mount = |fields: Vec<PathBuf>| {
-        let dash = fields.iter().position(|field| field == Path::new("-"))?;
-        let field = |index: usize| fields.get(index).cloned();
-        Some(Mount {
-            number: field(2)?,
-            root: field(3)?,
-            point: field(4)?,
-            kind: field(dash + 1)?,
-            source: field(dash + 2)?,
-        })
-    };
-    table(mountinfo).into_iter().filter_map(mount).collect()
 }
 
 /// The file of each other namespace that may have one of these devices mounted.
@@ -80,7 +57,7 @@ pub fn holding(devices: &[Names]) -> Vec<PathBuf> {
     // A bind mount keeps a namespace with no process, and only entering that one shows its mounts.
     let pinned = mounts_of(Path::new("/proc/self"))
         .into_iter()
-        .filter(|mount| mount.kind == Path::new("nsfs"))
+        .filter(|mount| mount.kind == "nsfs")
         .filter(|mount| mount.root.to_string_lossy().starts_with("mnt:"))
         .map(|mount| mount.point);
     inhabited.chain(pinned).collect()

@@ -7,16 +7,18 @@ pub mod inherited;
 pub mod init;
 
 use std::ffi::CStr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs_core::FromRead;
+use rustix::process::{PidfdFlags, pidfd_open, pidfd_send_signal};
 
 use self::helper::HELPER_ARGUMENT;
-use super::sys;
+
 use crate::api::LAUNCH_ARGUMENT;
 use crate::host::files::{entries, file_name, is_same_file, read_attribute};
 
@@ -47,21 +49,23 @@ pub(super) struct Stat {
 
 impl Stat {
     pub fn of(pid: i32) -> Option<Stat> {
-        let stat = read_attribute(format!("/proc/{pid}/stat"))?;
-        // The name before the ')' may hold anything.
-        let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+        let stat = procfs_core::process::Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
         Some(Stat {
-            is_zombie: fields.next()? == "Z",
-            parent: fields.next()?.parse().ok()?,
+            is_zombie: stat.state == 'Z',
+            parent: stat.ppid,
             process: Process {
                 pid,
-                started: fields.nth(17)?.parse().ok()?,
+                started: stat.starttime,
             },
         })
     }
 }
 
 impl Process {
+    pub fn current() -> Option<Process> {
+        Process::with_pid(std::process::id() as i32)
+    }
+
     pub fn with_pid(pid: i32) -> Option<Process> {
         Stat::of(pid)
             .filter(|stat| !stat.is_zombie)
@@ -97,16 +101,25 @@ impl Process {
         }
     }
 
+    /// Take it first and check the process second, so that it is not another's.
+    fn pidfd(self) -> Option<OwnedFd> {
+        pidfd_open(
+            rustix::process::Pid::from_raw(self.pid)?,
+            PidfdFlags::empty(),
+        )
+        .ok()
+    }
+
     /// False if it has gone, or is another user's.
     pub fn kill(self) -> bool {
-        // Opened first and checked second, so that the descriptor is not another process's.
-        let descriptor = sys::pidfd_open(self.pid);
+        let descriptor = self.pidfd();
         self.stat().is_some()
             && match descriptor {
-                Ok(descriptor) => sys::pidfd_kill(&descriptor),
-                Err(_) => kill(Pid::from_raw(self.pid), Signal::SIGKILL),
+                Some(descriptor) => {
+                    pidfd_send_signal(descriptor, rustix::process::Signal::KILL).is_ok()
+                }
+                None => kill(Pid::from_raw(self.pid), Signal::SIGKILL).is_ok(),
             }
-            .is_ok()
     }
 
     pub fn is_alive(self) -> bool {
@@ -119,29 +132,39 @@ impl Process {
             && entries(format!("/proc/{}/task", self.pid)).len() > 1
     }
 
-    pub fn wait_for_exit(self) {
-        while !self.ends_within(Duration::from_secs(24 * 60 * 60)) {}
+    /// False if `cancel` becomes readable, or is hung up on, first.
+    pub fn ends_before(self, cancel: BorrowedFd) -> bool {
+        self.await_end(None, Some(cancel))
     }
 
     pub fn ends_within(self, timeout: Duration) -> bool {
-        // Opened first and checked second, so that the descriptor is not another process's.
-        let (descriptor, deadline) = (sys::pidfd_open(self.pid), Instant::now() + timeout);
+        self.await_end(Some(Instant::now() + timeout), None)
+    }
+
+    fn await_end(self, deadline: Option<Instant>, cancel: Option<BorrowedFd>) -> bool {
+        let descriptor = self.pidfd();
+        // Without a pidfd it looks this often.
+        let longest = if descriptor.is_some() {
+            Duration::MAX
+        } else {
+            Duration::from_millis(100)
+        };
+        let all = descriptor.iter().map(AsFd::as_fd).chain(cancel);
+        let mut watched: Vec<_> = all
+            .map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN))
+            .collect();
         while self.is_alive() {
-            let left = deadline.saturating_duration_since(Instant::now());
+            let left = deadline.map_or(Duration::MAX, |deadline| {
+                deadline.saturating_duration_since(Instant::now())
+            });
             if left.is_zero() {
                 return false;
             }
-            let ready = descriptor
-                .as_ref()
-                .map_err(|errno| *errno)
-                .and_then(|descriptor| {
-                    poll(
-                        &mut [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)],
-                        left.try_into().unwrap_or(PollTimeout::MAX),
-                    )
-                });
-            match ready {
-                Ok(1..) => break,
+            match poll(
+                &mut watched,
+                left.min(longest).try_into().unwrap_or(PollTimeout::MAX),
+            ) {
+                Ok(1..) => return descriptor.is_some() && watched[0].any() == Some(true),
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(_) => std::thread::sleep(left.min(Duration::from_millis(100))),
             }

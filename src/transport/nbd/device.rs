@@ -137,7 +137,7 @@ impl Device {
         let device = Device::serve(disk, index, &label, ours.into_iter().map(Some))
             .inspect_err(|_| drop(netlink::disconnect(index)))?;
         // The default cuts large transfers into pieces of 128 KiB.
-        let stated = disk.config().options.model.max_transfer;
+        let stated = disk.config().options.device.max_transfer;
         let kib = stated.map_or(1024, |size| size >> 10).to_string();
         match block_device(index).tune(&[("max_sectors_kb", &kib)]) {
             Err(error) if stated.is_some() => device.remove().and(Err(error)),

@@ -85,7 +85,7 @@ impl Negotiation<'_> {
         self.check_name(name)?;
         let (options, most) = (&self.config.options, Limits::of(self.config).max_transfer);
         let stated = options
-            .model
+            .device
             .io_min
             .map(|size| size as u32)
             .or(options.physical);

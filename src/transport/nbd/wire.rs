@@ -58,10 +58,10 @@ pub struct Limits {
 impl Limits {
     #[inline]
     pub fn of(config: &Config) -> Limits {
-        let model = &config.options.model;
+        let device = &config.options.device;
         Limits {
-            max_transfer: model.max_transfer.map_or(MAX_PAYLOAD, |size| size as u32),
-            trims: model.discard_commands() != Discard::NONE,
+            max_transfer: device.max_transfer.map_or(MAX_PAYLOAD, |size| size as u32),
+            trims: device.discard_commands() != Discard::NONE,
         }
     }
 }

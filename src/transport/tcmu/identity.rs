@@ -37,7 +37,7 @@ pub fn identity(config: &Config, backstore: Option<&Backstore>) -> Identity {
             .clone()
             .or_else(|| attribute("wwn/product_id", ""))
             .unwrap_or_else(|| {
-                if options.model.is_cdrom() {
+                if options.device.is_cdrom() {
                     CD_PRODUCT
                 } else {
                     PRODUCT
@@ -45,7 +45,7 @@ pub fn identity(config: &Config, backstore: Option<&Backstore>) -> Identity {
                 .into()
             }),
         revision: options
-            .model
+            .device
             .revision
             .clone()
             .or_else(|| attribute("wwn/revision", ""))
@@ -70,7 +70,7 @@ pub fn port_groups(config: &Config, backstore: &Backstore) -> (u16, Vec<PortGrou
         )
     };
     let own = backstore.folder();
-    if !config.options.model.alua {
+    if !config.options.device.alua {
         return (0, vec![group(0, &own)]);
     }
     let port = |folder: &Path| alua::split_port(&file_name(folder)).1;

@@ -6,7 +6,7 @@ use crate::api::Discard;
 use crate::engine::Config;
 
 pub fn model_of(config: &Config) -> Model {
-    let (options, mut model) = (&config.options.model, Model::default());
+    let (options, mut model) = (&config.options.device, Model::default());
     // The options have been checked against the width of each field.
     let blocks = |bytes: u64| (bytes / u64::from(config.block_size)) as u32;
     model.device_type = match options.zoned {

@@ -46,7 +46,7 @@ impl Target {
                 identity(&config, backstore.as_ref()),
             )
         };
-        if let Some(size) = config.options.model.max_transfer {
+        if let Some(size) = config.options.device.max_transfer {
             base.max_transfer_blocks = (size / u64::from(config.block_size)) as u32;
         }
         Target {

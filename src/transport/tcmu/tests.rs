@@ -39,7 +39,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-struct Bench {
+struct Rig {
     test: TestDisk,
     kernel: Kernel,
     queue: Queue,
@@ -58,11 +58,11 @@ fn cdb(opcode: u8, lba: usize, blocks: usize) -> Vec<u8> {
     .concat()
 }
 
-impl Bench {
-    fn new() -> Bench {
+impl Rig {
+    fn new() -> Rig {
         let test = TestDisk::new(SIZE as u64);
         let queue = Queue::new(&test.disk, None, 2048, 16);
-        Bench {
+        Rig {
             test,
             kernel: Kernel::new(16 << 10, 4 << 20),
             queue,
@@ -92,30 +92,28 @@ impl Bench {
         self.ask(&cdb(READ, 0, 1), &[], &[512]).data[0]
     }
 
-    fn with_a_write_held(sent: Instant) -> (Bench, u16) {
-        let mut bench = Bench::new();
-        bench.test.add_rule("hang --on write");
-        let id = bench.kernel.submit(&cdb(WRITE, 0, 1), &[7; 512], &[512]);
-        bench.batch(sent);
-        (bench, id)
+    fn with_a_write_held(sent: Instant) -> (Rig, u16) {
+        let mut rig = Rig::new();
+        rig.test.add_rule("hang --on write");
+        let id = rig.kernel.submit(&cdb(WRITE, 0, 1), &[7; 512], &[512]);
+        rig.batch(sent);
+        (rig, id)
     }
 }
 
 #[test]
 fn a_warm_disk_allocates_nothing() {
-    let mut bench = Bench::new();
-    bench.ask(&cdb(WRITE, 0, 64), &[], &[32768]);
+    let mut rig = Rig::new();
+    rig.ask(&cdb(WRITE, 0, 64), &[], &[32768]);
     for (opcode, blocks) in [(READ, 8), (WRITE, 8), (READ, 64), (WRITE, 64)] {
-        bench
-            .kernel
+        rig.kernel
             .submit(&cdb(opcode, 0, blocks), &[], &[63, blocks * 512 - 63]);
     }
     let before = ALLOCATIONS.get();
-    bench.batch(Instant::now());
+    rig.batch(Instant::now());
     assert_eq!(ALLOCATIONS.get(), before);
     assert!(
-        bench
-            .kernel
+        rig.kernel
             .reap()
             .iter()
             .map(|reply| reply.status)
@@ -126,59 +124,63 @@ fn a_warm_disk_allocates_nothing() {
 
 #[test]
 fn a_full_queue_runs_nothing_and_shows_no_stale_byte() {
-    let mut bench = Bench::new();
-    bench.test.add_rule("queue-full --count 2");
-    assert_eq!(bench.ask(&cdb(WRITE, 0, 1), &[7; 512], &[512]).status, 0x28);
-    let reply = bench.ask(&cdb(READ, 0, 1), &[], &[512]);
+    let mut rig = Rig::new();
+    rig.test.add_rule("queue-full --count 2");
+    assert_eq!(rig.ask(&cdb(WRITE, 0, 1), &[7; 512], &[512]).status, 0x28);
+    let reply = rig.ask(&cdb(READ, 0, 1), &[], &[512]);
     assert!(reply.status == 0x28 && !reply.data.contains(&STALE));
-    assert_eq!(bench.first_byte(), 0);
+    assert_eq!(rig.first_byte(), 0);
 }
 
 #[test]
 fn a_batch_is_bounded() {
-    let mut bench = Bench::new();
+    let mut rig = Rig::new();
     for _ in 0..40 {
-        bench.kernel.submit(&cdb(READ, 0, 1), &[], &[512]);
+        rig.kernel.submit(&cdb(READ, 0, 1), &[], &[512]);
     }
-    assert_eq!([(); 4].map(|()| bench.replies().len()), [16, 16, 8, 0]);
-    assert_eq!(bench.test.disk.stats.totals(512).doorbells, 3);
+    assert_eq!([(); 4].map(|()| rig.replies().len()), [16, 16, 8, 0]);
+    assert_eq!(rig.test.disk.stats.totals(512).doorbells, 3);
 }
 
 #[test]
 fn a_held_write_is_passed_by_others_and_lands_when_its_rule_goes() {
-    let (mut bench, id) = Bench::with_a_write_held(Instant::now());
-    assert_eq!(bench.first_byte(), 0);
-    bench.test.disk.clear_faults(None).unwrap();
-    assert!(matches!(bench.replies()[..], [Reply { id: done, status: 0, .. }] if done == id));
-    assert_eq!(bench.first_byte(), 7);
+    let (mut rig, id) = Rig::with_a_write_held(Instant::now());
+    assert_eq!(rig.first_byte(), 0);
+    rig.test.disk.clear_faults(None).unwrap();
+    assert!(matches!(rig.replies()[..], [Reply { id: done, status: 0, .. }] if done == id));
+    assert_eq!(rig.first_byte(), 7);
 }
 
 #[test]
 fn a_held_write_never_lands_after_an_abort_a_timeout_or_a_rollback() {
     for ending in ["abort", "timeout", "rollback"] {
         let age = Duration::from_secs(if ending == "timeout" { 28 } else { 0 });
-        let (mut bench, id) = Bench::with_a_write_held(Instant::now() - age);
+        let (mut rig, id) = Rig::with_a_write_held(Instant::now() - age);
         match ending {
-            "abort" => bench.kernel.abort(&[id], false),
-            "rollback" => bench
+            "abort" => rig.kernel.abort(&[id], false),
+            "rollback" => rig
                 .test
                 .disk
                 .snapshot("s")
-                .and_then(|()| bench.test.disk.rollback("s"))
+                .and_then(|()| {
+                    rig.test
+                        .disk
+                        .rollback(rig.test.disk.check_rollback("s").unwrap())
+                })
                 .unwrap(),
             _ => {}
         }
-        bench.test.disk.clear_faults(None).unwrap();
+        rig.test.disk.clear_faults(None).unwrap();
         assert!(
-            matches!(bench.replies()[..], [Reply { status: 2, .. }]),
+            matches!(rig.replies()[..], [Reply { status: 2, .. }]),
             "{ending}"
         );
-        bench.ask(&[0; 6], &[], &[]);
-        assert_eq!(bench.first_byte(), 0, "{ending}");
+        rig.ask(&[0; 6], &[], &[]);
+        assert_eq!(rig.first_byte(), 0, "{ending}");
     }
 }
 
-impl Bench {
+impl Rig {
     fn sense_of(reply: &Reply) -> String {
         let information = u32::from_be_bytes(reply.sense[3..7].try_into().unwrap());
         let at = if reply.sense[0] & 0x80 == 0 {
@@ -195,7 +197,7 @@ impl Bench {
     fn refusal(&mut self, cdb: &[u8], data: &[u8]) -> String {
         let reply = self.ask(cdb, data, &[data.len()]);
         assert_eq!(reply.status, 2);
-        Bench::sense_of(&reply)
+        Rig::sense_of(&reply)
     }
 
     fn hits(&self) -> Vec<u64> {
@@ -210,49 +212,52 @@ impl Bench {
 
 #[test]
 fn a_write_held_at_a_rollback_gets_a_sense_that_linux_does_not_retry() {
-    let (mut bench, _) = Bench::with_a_write_held(Instant::now());
-    bench
-        .test
+    let (mut rig, _) = Rig::with_a_write_held(Instant::now());
+    rig.test
         .disk
         .snapshot("s")
-        .and_then(|()| bench.test.disk.rollback("s"))
+        .and_then(|()| {
+            rig.test
+                .disk
+                .rollback(rig.test.disk.check_rollback("s").unwrap())
+        })
         .unwrap();
-    assert_eq!(Bench::sense_of(&bench.replies()[0]), "04/44/00");
+    assert_eq!(Rig::sense_of(&rig.replies()[0]), "04/44/00");
 }
 
 #[test]
 fn a_returned_command_takes_up_its_wait_and_is_not_judged_again() {
-    let (mut bench, _) = Bench::with_a_write_held(Instant::now());
-    bench.returning = true;
-    assert!(matches!(bench.replies()[..], [Reply { status: 8, .. }]));
-    bench.returning = false;
-    bench.kernel.submit(&cdb(WRITE, 0, 1), &[7; 512], &[512]);
-    assert_eq!((bench.replies().len(), bench.hits()), (0, vec![1]));
-    bench.test.disk.clear_faults(None).unwrap();
-    assert_eq!((bench.replies()[0].status, bench.first_byte()), (0, 7));
+    let (mut rig, _) = Rig::with_a_write_held(Instant::now());
+    rig.returning = true;
+    assert!(matches!(rig.replies()[..], [Reply { status: 8, .. }]));
+    rig.returning = false;
+    rig.kernel.submit(&cdb(WRITE, 0, 1), &[7; 512], &[512]);
+    assert_eq!((rig.replies().len(), rig.hits()), (0, vec![1]));
+    rig.test.disk.clear_faults(None).unwrap();
+    assert_eq!((rig.replies()[0].status, rig.first_byte()), (0, 7));
 }
 
 #[test]
 fn writes_pass_the_rules_only_until_the_rollback_and_heal_nothing() {
-    let mut bench = Bench::new();
-    let disk = bench.test.disk.clone();
-    bench.test.add_rule("bad-sector --on any --lba 0");
+    let mut rig = Rig::new();
+    let disk = rig.test.disk.clone();
+    rig.test.add_rule("bad-sector --on any --lba 0");
     disk.snapshot("s").unwrap();
     disk.while_draining(|| {
-        assert_eq!(bench.ask(&cdb(WRITE, 0, 1), &[7; 512], &[512]).status, 0);
-        disk.rollback("s").unwrap();
-        assert_eq!(bench.refusal(&[0; 6], &[]), "06/28/00");
-        assert_eq!(bench.refusal(&cdb(WRITE, 0, 1), &[7; 512]), "03/0C/00 at 0");
+        assert_eq!(rig.ask(&cdb(WRITE, 0, 1), &[7; 512], &[512]).status, 0);
+        disk.rollback(disk.check_rollback("s").unwrap()).unwrap();
+        assert_eq!(rig.refusal(&[0; 6], &[]), "06/28/00");
+        assert_eq!(rig.refusal(&cdb(WRITE, 0, 1), &[7; 512]), "03/0C/00 at 0");
     });
 }
 
 #[test]
 fn a_failed_ring_is_not_ready_and_its_disk_is() {
-    let mut bench = Bench::new();
-    bench.queue.fail();
-    bench.test.disk.edit(|_| ()).unwrap();
-    assert_eq!(bench.refusal(&cdb(READ, 0, 1), &[0; 512]), "02/04/03");
-    assert!(bench.test.disk.state().is_plain());
+    let mut rig = Rig::new();
+    rig.queue.fail();
+    rig.test.disk.edit(|_| ()).unwrap();
+    assert_eq!(rig.refusal(&cdb(READ, 0, 1), &[0; 512]), "02/04/03");
+    assert!(rig.test.disk.state().is_plain());
 }
 
 /// A copy within the disk, by way of the target that needs no descriptor.
@@ -271,48 +276,45 @@ fn copy(from: u64, to: u64, blocks: u8) -> ([u8; 16], Vec<u8>) {
 
 #[test]
 fn rules_reach_the_blocks_of_parameter_lists_and_of_commands_that_read_to_write() {
-    let mut bench = Bench::new();
-    bench.ask(&cdb(WRITE, 0, 1), &[7; 512], &[512]);
-    bench.test.add_rule("bad-sector --lba 21");
-    bench.test.add_rule("bad-sector --on write --lba 31");
-    bench.test.add_rule("error --on write --lba 41");
+    let mut rig = Rig::new();
+    rig.ask(&cdb(WRITE, 0, 1), &[7; 512], &[512]);
+    rig.test.add_rule("bad-sector --lba 21");
+    rig.test.add_rule("bad-sector --on write --lba 31");
+    rig.test.add_rule("error --on write --lba 41");
     for (from, to, expected) in [
         (20, 0, "03/11/00 at 21"),
         (0, 30, "03/0C/00 at 31"),
         (0, 40, "04/44/00"),
     ] {
         let (cdb, list) = copy(from, to, 2);
-        assert_eq!(bench.refusal(&cdb, &list), expected);
+        assert_eq!(rig.refusal(&cdb, &list), expected);
     }
     let range = |lba: u64| [&lba.to_be_bytes()[..], &[0, 0, 0, 1, 0, 0, 0, 0]].concat();
     let list = [vec![0, 38, 0, 32, 0, 0, 0, 0], range(0), range(41)].concat();
-    assert_eq!(bench.refusal(&cdb(0x42, 0, list.len()), &list), "04/44/00");
+    assert_eq!(rig.refusal(&cdb(0x42, 0, list.len()), &list), "04/44/00");
     let sixteen =
         |opcode, lba, blocks| [opcode, 0, 0, 0, 0, 0, 0, 0, 0, lba, 0, 0, 0, blocks, 0, 0];
     assert_eq!(
-        bench.refusal(&sixteen(0x89, 21, 1), &[0; 1024]),
+        rig.refusal(&sixteen(0x89, 21, 1), &[0; 1024]),
         "03/11/00 at 21"
     );
     assert_eq!(
-        bench.refusal(&sixteen(0x8B, 21, 1), &[1; 512]),
+        rig.refusal(&sixteen(0x8B, 21, 1), &[1; 512]),
         "03/11/00 at 21"
     );
     // An atomic write stores nothing, so it must not name a block that Linux would count up to.
-    assert_eq!(bench.refusal(&sixteen(0x9C, 30, 2), &[1; 1024]), "03/0C/00");
+    assert_eq!(rig.refusal(&sixteen(0x9C, 30, 2), &[1; 1024]), "03/0C/00");
     assert_eq!(
         (
-            bench.first_byte(),
-            bench.ask(&cdb(READ, 30, 1), &[], &[512]).data[0]
+            rig.first_byte(),
+            rig.ask(&cdb(READ, 30, 1), &[], &[512]).data[0]
         ),
         (7, 0)
     );
     // WRITE AND VERIFY stops at the bad block as a WRITE does.
+    assert_eq!(rig.refusal(&cdb(0x2E, 30, 2), &[9; 1024]), "03/0C/00 at 31");
     assert_eq!(
-        bench.refusal(&cdb(0x2E, 30, 2), &[9; 1024]),
-        "03/0C/00 at 31"
-    );
-    assert_eq!(
-        bench.ask(&cdb(READ, 30, 2), &[], &[1024]).data,
+        rig.ask(&cdb(READ, 30, 2), &[], &[1024]).data,
         [[9; 512], [0; 512]].concat()
     );
 }
@@ -334,13 +336,13 @@ proptest! {
     fn reads_and_writes_split_anywhere_match_a_plain_model(
         commands in prop::collection::vec((any::<Option<u8>>(), 0..448usize, 1..64usize, prop::collection::vec(any::<prop::sample::Index>(), 0..5)), 1..40),
     ) {
-        let (mut bench, mut model) = (Bench::new(), vec![0; SIZE]);
+        let (mut rig, mut model) = (Rig::new(), vec![0; SIZE]);
         for (fill, lba, blocks, cuts) in commands {
             let (bytes, split) = (&mut model[lba * 512..][..blocks * 512], split(blocks * 512, &cuts));
             if let Some(fill) = fill {
                 bytes.iter_mut().enumerate().for_each(|(index, byte)| *byte = fill ^ (index % 251) as u8);
             }
-            let reply = bench.ask(&cdb(if fill.is_some() { WRITE } else { READ }, lba, blocks), if fill.is_some() { bytes } else { &[] }, &split);
+            let reply = rig.ask(&cdb(if fill.is_some() { WRITE } else { READ }, lba, blocks), if fill.is_some() { bytes } else { &[] }, &split);
             prop_assert!(reply.status == 0 && reply.data == bytes);
         }
     }
@@ -353,9 +355,9 @@ proptest! {
             prop::collection::vec(0..3000usize, 0..4),
         ), 1..60),
     ) {
-        let mut bench = Bench::new();
+        let mut rig = Rig::new();
         for (opcode, rest, split) in commands {
-            let reply = bench.ask(&[&[opcode], &rest[..]].concat(), &[], &split);
+            let reply = rig.ask(&[&[opcode], &rest[..]].concat(), &[], &split);
             let asks_for_data = matches!(opcode, 0x03 | 0x12 | 0x1A | 0x25 | 0x5A);
             prop_assert!(reply.status == 2 || reply.status == 0 && !(asks_for_data && reply.data.ends_with(&[STALE; 2])));
         }

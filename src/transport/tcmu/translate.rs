@@ -30,6 +30,9 @@ pub fn request_of(plan: Plan) -> Request {
 
 /// None for BUSY and TASK SET FULL, which have no sense data.
 pub fn sense_of(failure: Failure, operation: Operation) -> Option<Sense> {
+    let at = |sense: Sense, pointer: Option<u64>| {
+        pointer.map_or(sense, |lba| sense.with_information(lba))
+    };
     Some(match failure {
         Failure::Busy | Failure::QueueFull => return None,
         Failure::OutOfRange => Sense::LBA_OUT_OF_RANGE,
@@ -45,6 +48,13 @@ pub fn sense_of(failure: Failure, operation: Operation) -> Option<Sense> {
         Failure::BecomingReady => Sense::BECOMING_READY,
         Failure::Unavailable => Sense::MANUAL_INTERVENTION_REQUIRED,
         Failure::NoMedium => Sense::MEDIUM_NOT_PRESENT,
+        Failure::Offline => Sense::OFFLINE,
+        Failure::UnalignedWrite { pointer } => at(Sense::UNALIGNED_WRITE, pointer),
+        Failure::WriteAcrossZones { pointer } => at(Sense::WRITE_BOUNDARY_VIOLATION, pointer),
+        Failure::ReadAcrossZones => Sense::READ_INVALID_DATA,
+        Failure::TooManyOpenZones => Sense::INSUFFICIENT_ZONE_RESOURCES,
+        Failure::InvalidZone => Sense::INVALID_FIELD_IN_CDB,
+        Failure::Unsupported => Sense::INVALID_OPCODE,
         Failure::TimedOut => Sense::TIMEOUT_DURING_PROCESSING,
         Failure::Aborted => Sense::COMMAND_ABORTED,
         // Linux sends a command again after ABORTED COMMAND, and not after a hardware error.

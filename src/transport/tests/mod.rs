@@ -130,7 +130,10 @@ fn follow(steps: &[Step], mut client: impl Client, test: &TestDisk) -> Result<()
                 model.add(Rule::parse(rule).unwrap())
             }
             Step::Clear => disk.clear_faults(None).map(|()| model.clear()).unwrap(),
-            Step::Rollback => disk.rollback("empty").map(|()| model.roll_back()).unwrap(),
+            Step::Rollback => disk
+                .rollback(disk.check_rollback("empty").unwrap())
+                .map(|()| model.roll_back())
+                .unwrap(),
             Step::PowerCycle => {
                 let cut = Cut {
                     keep: Keep::None,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::clients::Answer;
-use crate::api::{Effect, On, Rule};
+use crate::api::{Effect, On, Rule, RuleArgs};
 use crate::engine::testing::draw;
 use crate::engine::{Operation, Request};
 
@@ -15,7 +15,7 @@ pub const BLOCKS: u64 = 64;
 type Answers = Vec<(usize, Answer)>;
 
 struct Counted {
-    rule: Rule,
+    rule: RuleArgs,
     blocks: BTreeSet<u64>,
     seen: u64,
     hits: u64,
@@ -55,7 +55,7 @@ impl Counted {
             }
             _ => false,
         };
-        if passes || ![class, On::Any].contains(&self.rule.strikes()) {
+        if passes || ![class, On::Any].contains(&self.rule.on.unwrap()) {
             return None;
         }
         let blocks = request.range.start / BLOCK..request.range.end / BLOCK;
@@ -93,6 +93,10 @@ impl Model {
     }
 
     pub fn add(&mut self, rule: Rule) -> Answers {
+        let rule = RuleArgs {
+            on: Some(rule.strikes()),
+            ..rule.into()
+        };
         let blocks = rule
             .lba
             .iter()
@@ -152,7 +156,7 @@ impl Model {
     }
 
     /// The rule that strikes, with the blocks that it covers and the number of requests that it had seen.
-    fn strike(&mut self, request: &Request) -> Option<(Rule, Range<u64>, u64)> {
+    fn strike(&mut self, request: &Request) -> Option<(RuleArgs, Range<u64>, u64)> {
         let mut willing = Vec::new();
         for counted in &mut self.rules {
             let Some(blocks) = counted.matches(request) else {

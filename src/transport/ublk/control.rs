@@ -30,14 +30,14 @@ pub struct Control(ControlRing);
 fn max_transfer(config: &Config) -> u64 {
     config
         .options
-        .model
+        .device
         .max_transfer
         .unwrap_or(DEFAULT_TRANSFER)
 }
 
 /// `Transport::check_support` has passed the options.
 fn parameters(config: &Config) -> Parameters {
-    let (options, model) = (&config.options, &config.options.model);
+    let (options, model) = (&config.options, &config.options.device);
     let sectors = |bytes: u64| (bytes.min(LONGEST_REQUEST) >> abi::SECTOR_SHIFT) as u32;
     let shift = |bytes: u64| bytes.checked_ilog2().unwrap_or(0) as u8;
     let max_discard = match model.discard_commands() {
@@ -110,13 +110,13 @@ impl Control {
         require!(
             features & FEATURES == FEATURES,
             Unsupported,
-            "this kernel's ublk is too old; boot 6.5 or later, or use --via loop"
+            "this kernel's ublk is too old; boot 6.5 or later, or use `via=loop`"
         );
-        let zoned = config.options.model.zoned.map_or(0, |_| abi::F_ZONED);
+        let zoned = config.options.device.zoned.map_or(0, |_| abi::F_ZONED);
         require!(
             features & zoned == zoned,
             Unsupported,
-            "this kernel's ublk cannot show zoned; boot 6.6 or later, or use --via loop"
+            "this kernel's ublk cannot show zoned; boot 6.6 or later, or use `via=loop`"
         );
         let queues =
             std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(256) as u16);

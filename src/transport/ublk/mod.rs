@@ -12,5 +12,39 @@ mod uring;
 mod worker;
 mod zones;
 
-pub use device::{Device, labelled};
-pub use task::Task;
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::path::{Abandoned, Driver, Path};
+use crate::api::Transport;
+use crate::engine::Disk;
+use crate::host::{Helper, Labels};
+use device::Device;
+use task::Task;
+
+pub struct Ublk;
+
+impl Driver for Ublk {
+    fn plug(
+        &self,
+        transport: &Transport,
+        labels: &Labels,
+        disk: &Arc<Disk>,
+    ) -> Option<Result<Arc<dyn Path>>> {
+        matches!(transport, Transport::Ublk)
+            .then(|| Device::create(labels, disk).map(|path| Arc::new(path) as _))
+    }
+
+    fn labelled_devices(&self) -> Vec<Box<dyn Abandoned>> {
+        device::labelled()
+            .into_iter()
+            .map(|device| Box::new(device) as _)
+            .collect()
+    }
+
+    fn help(&self, name: &str, task: &OsStr) -> Option<Result<()>> {
+        (name == Task::NAME).then(|| Task::main(task))
+    }
+}

@@ -14,12 +14,20 @@ use nix::unistd::{SysconfVar, sysconf};
 
 use super::abi::{self, Descriptor, DeviceInfo, Parameters};
 
-/// Structures for which any bytes that the kernel writes are a valid value.
-pub trait Plain {}
-impl Plain for () {}
-impl Plain for u64 {}
-impl Plain for DeviceInfo {}
-impl Plain for Parameters {}
+/// A structure that the kernel fills in.
+///
+/// # Safety
+/// Any bytes are a valid value, and it has no padding.
+pub unsafe trait AnyBytes {}
+// SAFETY: it has no bytes.
+unsafe impl AnyBytes for () {}
+// SAFETY: an integer.
+unsafe impl AnyBytes for u64 {}
+// SAFETY: `repr(C)` integers, which fill its 64 bytes.
+unsafe impl AnyBytes for DeviceInfo {}
+// SAFETY: `repr(C)` integers, which fill its 112 bytes.
+unsafe impl AnyBytes for Parameters {}
+const _: () = assert!(size_of::<DeviceInfo>() == 64 && size_of::<Parameters>() == 112);
 
 pub struct ControlRing {
     file: File,
@@ -35,7 +43,7 @@ impl ControlRing {
     }
 
     /// Runs a command about device `number`, and waits for it.
-    pub fn call<T: Plain>(
+    pub fn call<T: AnyBytes>(
         &mut self,
         operation: u32,
         number: u32,

@@ -68,8 +68,6 @@ test_a_kill_at_each_step_of_create_and_delete() { kill_at_each_step; }
 # marks: long spoils timeout=240
 test_a_kill_at_each_step_in_a_second_instance() {
   export TCMU_MEM_DIR=/tmp/second
-  # shellcheck disable=SC2317,SC2329 # kill_at calls it
-  daemon_pid() { head -n 1 "$TCMU_MEM_DIR/lock"; }
   kill_at_each_step
 }
 

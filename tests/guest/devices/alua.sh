@@ -9,8 +9,10 @@ groups_seen_by() { # DEVICE
 
 path_states() { listed "$1" '[.paths[].state] | join(" ")'; } # NAME
 
-# Collects the unit attentions that a change has left.
-settle() { sg_turs --number=3 "$1" &>/dev/null || true; } # DEVICE
+
+
+# With no device handler in Linux to collect it, a raw command meets the unit attention first.
+assert_refusal() { assert_sense 'access state changed' "${@:2}" && assert_sense "$@"; } # SENSE COMMAND...
 
 # marks: one-cpu
 test_each_path_reports_the_state_that_lio_enforces() {
@@ -23,12 +25,10 @@ test_each_path_reports_the_state_that_lio_enforces() {
   sum=$(scribble "$one" 1)
 
   tcmu-mem path d "$two" standby
-  settle "$two"
-  assert_sense 'standby state' raw_read "$two" 0
+  assert_refusal 'standby state' raw_read "$two" 0
   assert_eq "$(groups_seen_by "$one") $(groups_seen_by "$two")" '0x1:0x00 0x2:0x02 0x1:0x00 0x2:0x02'
   tcmu-mem path d "$two" unavailable
-  settle "$two"
-  assert_sense 'unavailable state' raw_read "$two" 0
+  assert_refusal 'unavailable state' raw_read "$two" 0
   tcmu-mem path d "$two" transitioning
   kill_daemon
   start_daemon

@@ -13,8 +13,8 @@ process_is_gone() { # PID
 }
 
 daemon_pid() {
-  local pid=''
-  [[ ! -r /run/tcmu-mem/lock ]] || read -r pid </run/tcmu-mem/lock || true
+  local pid='' lock=${TCMU_MEM_DIR:-/run/tcmu-mem}/lock
+  [[ ! -r $lock ]] || read -r pid <"$lock" || true
   [[ $pid ]] && echo "$pid"
 }
 

@@ -79,7 +79,7 @@ finish_load() {
 leftovers() {
   local path
   for path in "$LIO"/core/user_* "$LIO"/{loopback/naa,iscsi/iqn}.* /sys/block/{sd,dm-}* /dev/sd* /dev/uio* \
-    /dev/disk/by-id/tcmu-mem-* /run/tcmu-mem/store/*; do
+    /dev/disk/by-id/tcmu-mem-* "${TCMU_MEM_DIR:-/run/tcmu-mem}"/store/*; do
     [[ ! -e $path && ! -L $path ]] || echo "$path"
   done
 }

@@ -163,7 +163,7 @@ fn a_clone_is_sealed_however_many_came_and_went_before_it() {
     let mut many: Vec<_> = (0..400).map(|id| clone(&id.to_string())).collect();
     many[399].save(&()).unwrap();
     many.drain(..399).for_each(|mut gone| gone.erase().unwrap());
-    let last = clone("last");
+    let mut last = clone("last");
     last.save(&()).unwrap();
     assert_eq!(reopen(folder.path()).1.len(), 3);
     put(

@@ -43,7 +43,7 @@ fn reopen(folder: &Path) -> (Store, BTreeMap<String, Volume>) {
 
 fn saved_volume(folder: &Path, limit: u64) -> (Store, Volume) {
     let store = Store::new(folder, limit);
-    let volume = store.create("a").unwrap();
+    let mut volume = store.create("a").unwrap();
     volume.save(&()).unwrap();
     (store, volume)
 }

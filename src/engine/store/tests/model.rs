@@ -174,7 +174,7 @@ impl<'a> World<'a> {
         }
     }
 
-    fn add(&mut self, id: String, volume: Volume, live: Bytes) {
+    fn add(&mut self, id: String, mut volume: Volume, live: Bytes) {
         volume.save(&()).unwrap();
         self.volumes.insert(id.clone(), volume);
         self.model.insert(

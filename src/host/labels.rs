@@ -117,7 +117,7 @@ impl Labels {
             .unwrap_or(backstore)
     }
 
-    pub(in crate::host) fn link_prefix(&self) -> String {
+    pub(super) fn link_prefix(&self) -> String {
         self.tag()
             .filter(|_| !self.plain_links)
             .map_or_else(|| "tcmu-mem-".to_owned(), |tag| format!("tcmu-mem.{tag}-"))
