@@ -17,6 +17,7 @@ pub use device::access;
 pub use device::block::BlockDevice;
 pub use device::links::Link;
 pub use device::nodes;
+pub use device::own_namespace;
 pub use device::release::release;
 pub use device::task::Task;
 pub use device::uevent::{Uevents, udev_runs};
@@ -32,7 +33,6 @@ pub use machine::{
 pub use modules::{can_load, load_module, system_tool};
 pub use mount::filesystem::{Filesystem, file_extents, files_under};
 pub use mount::namespaces::hold_mount_namespace;
-pub use mount::own_namespace;
 pub use process::account::Account;
 pub use process::descendants;
 pub use process::helper::{HELPER_ARGUMENT, Helper};

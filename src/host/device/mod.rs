@@ -4,6 +4,7 @@ pub mod access;
 pub mod block;
 pub mod links;
 pub mod nodes;
+pub mod own_namespace;
 pub mod release;
 pub mod task;
 pub mod uevent;

@@ -2,5 +2,4 @@
 
 pub mod filesystem;
 pub mod namespaces;
-pub mod own_namespace;
 pub mod table;
