@@ -9,6 +9,13 @@ use nix::unistd::{AccessFlags, access, geteuid};
 
 use crate::api::refuse;
 
+/// The entry of the distribution's kernel.
+pub const STOCK: &str = if cfg!(target_arch = "x86_64") {
+    "stock-x86_64"
+} else {
+    "stock-aarch64"
+};
+
 pub struct Cache(PathBuf);
 
 fn folder_in(variable: &str) -> Option<PathBuf> {
@@ -44,7 +51,9 @@ impl Cache {
                     .is_ok_and(|home| home.uid() == geteuid().as_raw())
             })
             .map(|home| home.join(".cache/tcmu-mem/vm"))
-            .filter(|folder| fs::create_dir_all(folder).is_ok() && can_write(folder));
+            .filter(|folder| fs::create_dir_all(folder).is_ok())
+            // A container's image may bring the kernel with it.
+            .filter(|folder| can_write(folder) || folder.join(STOCK).exists());
         let temporary = || {
             ["/var/tmp".into(), std::env::temp_dir()]
                 .into_iter()
@@ -81,8 +90,9 @@ impl Cache {
         Ok(entry)
     }
 
-    /// True for the first job that asks.
+    /// True for the first job that asks, and for all if it cannot be noted.
     pub fn is_first_to(&self, deed: &str) -> bool {
-        File::create_new(self.0.join(deed)).is_ok()
+        let file = self.0.join(deed);
+        File::create_new(&file).is_ok() || !file.exists()
     }
 }

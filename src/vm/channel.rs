@@ -16,6 +16,7 @@ const MAX_LEN: u32 = 1 << 20;
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
     /// Bytes of standard input, output or error, by its number. Input ends with an empty one.
+    /// From the guest, 0 is for a terminal that is only the input.
     #[serde(skip)]
     Data(u8, Vec<u8>),
 

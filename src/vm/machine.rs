@@ -19,6 +19,7 @@ use crate::api::error;
 use crate::host::Process;
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
+const EMULATED: &str = "so its CPU is emulated and much slower";
 const MORE_MEMORY: &str = "the machine ran out of memory; give it more with --memory";
 
 /// The command's status. An error means that the machine has failed, and says nothing of the command.
@@ -50,11 +51,10 @@ pub fn run(spec: &VmSpec, observer: &dyn Observer) -> Result<ExitStatus> {
 /// Returns once the guest waits to start the command. Until then nothing has happened, so it may try again.
 fn start(boot: &Boot, cache: &Cache, observer: &dyn Observer) -> Result<Qemu> {
     let (mut kvm, mut may_retry) = (has_kvm(), true);
+    if !kvm && cache.is_first_to("said-emulated") {
+        observer.note(&format!("the machine cannot use KVM here, {EMULATED}"));
+    }
     loop {
-        if !kvm && cache.is_first_to("said-emulated") {
-            observer
-                .note("KVM cannot be used here, so the machine's CPU is emulated and much slower");
-        }
         let mut qemu = boot.start(kvm)?;
         qemu.channel.set_read_timeout(Some(BOOT_TIMEOUT))?;
         if let Ok(Message::Ready) = receive(&mut qemu.channel) {
@@ -62,6 +62,7 @@ fn start(boot: &Boot, cache: &Cache, observer: &dyn Observer) -> Result<Qemu> {
             return Ok(qemu);
         }
         if kvm {
+            observer.note(&format!("the machine did not start with KVM, {EMULATED}"));
             kvm = false;
             continue;
         }

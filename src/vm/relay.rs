@@ -1,10 +1,11 @@
 //! The host's side of a running command: its input, output and signals.
 
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufReader, ErrorKind, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
@@ -67,14 +68,22 @@ fn write_output(file: &File, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-fn send_input(input: &File, wanted: Receiver<()>, guest: &Sender) {
+fn send_input(input: &File, wanted: Receiver<()>, guest: &Sender, failure: &OnceLock<io::Error>) {
+    let is_terminal = input.is_terminal();
     for () in wanted {
         while is_in_background(input) {
             thread::sleep(Duration::from_millis(200));
         }
         let mut bytes = vec![0; CHUNK];
         let read = when_ready(input, PollFlags::POLLIN, |mut file| file.read(&mut bytes));
-        bytes.truncate(read.unwrap_or(0));
+        bytes.truncate(*read.as_ref().unwrap_or(&0));
+        // A terminal that has hung up, or the input that `nohup` leaves, has simply ended.
+        if let Err(error) = read
+            && !is_terminal
+            && error.raw_os_error() != Some(libc::EBADF)
+        {
+            let _ = failure.set(error);
+        }
         guest.send(Message::Data(0, bytes));
     }
 }
@@ -121,13 +130,16 @@ pub fn relay(channel: &UnixStream, job: &Job) -> Result<Option<Ending>> {
     let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     guest.send(Message::Start { since_epoch });
     let (for_input, for_signals, modes_before) = (guest.clone(), guest.clone(), modes.clone());
-    thread::spawn(move || send_input(&input, wanted, &for_input));
+    let (terminal, input_failure) = (input.try_clone()?, Arc::new(OnceLock::new()));
+    let failure = input_failure.clone();
+    thread::spawn(move || send_input(&input, wanted, &for_input, &failure));
     thread::spawn(move || send_signals(&signals, passed, &for_signals, modes_before));
 
     let (mut channel, mut notes) = (BufReader::new(channel), Vec::new());
     let mut serve = || {
         while let Ok(message) = receive(&mut channel) {
             match message {
+                Message::Data(0, bytes) => drop(write_output(&terminal, &bytes)),
                 Message::Data(stream, bytes) => {
                     match write_output(if stream == 1 { &output } else { &errors }, &bytes) {
                         Err(error) if error.kind() == ErrorKind::BrokenPipe => {
@@ -158,5 +170,8 @@ pub fn relay(channel: &UnixStream, job: &Job) -> Result<Option<Ending>> {
     };
     let ending = serve();
     modes.iter().for_each(set_modes);
+    if let Some(error) = input_failure.get() {
+        bail!("cannot read the command's input, so it has seen only a part: {error}");
+    }
     ending
 }

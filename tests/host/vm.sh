@@ -170,6 +170,7 @@ test_a_kernel_may_be_a_package_or_a_build_tree() {
 test_output_that_is_lost_and_a_qemu_that_is_killed_are_no_pass() {
   assert_refused "cannot write the command's output" sh -c 'tcmu-mem vm -- echo lost >/dev/full'
   assert_eq "$status" 125
+  assert_refused "cannot read the command's input" tcmu-mem vm -- cat <.
   capture bash -o pipefail -c 'tcmu-mem vm -- yes | head -n 1'
   assert_eq "$status $output" '141 y'
   capture tcmu-mem vm -- no-such-program

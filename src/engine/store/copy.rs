@@ -1,5 +1,6 @@
 //! Copying pages. `perf/copy.rs` measures these against the C library's `memcpy`.
 #![allow(unsafe_code)]
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 /// From this length on the copy is our own, unless the CPU has fast string moves: `memcpy` is then as good.
 pub const PAGE: usize = 4096;

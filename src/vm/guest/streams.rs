@@ -91,6 +91,10 @@ pub fn connect(job: &Job, command: &mut Command, host: &Sender) -> io::Result<(S
         threads.push(thread::spawn(move || drain(ours, stream, &flags, &host)));
         io::Result::Ok(theirs)
     };
+    if on_terminal == [true, false, false] {
+        // For what is written to `/dev/tty`.
+        output(0)?;
+    }
     let stdout = output(1)?;
     let is_merged = job.merged_output || (on_terminal[1] && on_terminal[2]);
     let stderr = if is_merged {

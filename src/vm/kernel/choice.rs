@@ -1,6 +1,5 @@
 //! Which kernel boots, and its entry in the cache.
 
-use std::env::consts::ARCH;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{Hash, Hasher};
@@ -15,7 +14,7 @@ use super::tree::Tree;
 use super::{apt, image, package};
 use crate::api::{error, refuse, require};
 use crate::host::{entries, file_name, kernel_release, ublk_oopses};
-use crate::vm::cache::Cache;
+use crate::vm::cache::{Cache, STOCK};
 use crate::vm::spec::Observer;
 
 const INSTALLED: &str = "/lib/modules";
@@ -81,7 +80,7 @@ impl Kernel {
         if let Some(release) = suitable_release() {
             return Kernel::installed(&release, cache);
         }
-        Kernel::cached(cache, &format!("stock-{ARCH}"), |root| {
+        Kernel::cached(cache, STOCK, |root| {
             let downloads = root.join("downloads");
             let packages = apt::fetch(&downloads, observer).map_err(|cause| {
                 error!(

@@ -9,7 +9,11 @@ borrow() { # FILE NAME
 }
 
 # marks: arm64 one-cpu timeout=240
-test_the_main_job() { borrow main_job targetcli_disk_holds_xfs_and_reads_back_over_iscsi; }
+test_the_main_job() {
+  # This guest has no tcmu-runner, whose policy the test takes away.
+  echo '<busconfig/>' >"$RUNNER_POLICY"
+  borrow main_job targetcli_disk_holds_xfs_and_reads_back_over_iscsi
+}
 
 # marks: arm64 timeout=240
 test_tcmu_survives_kills_under_verifying_fio() { borrow recovery ext4_survives_sigkills; }
