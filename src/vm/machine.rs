@@ -20,7 +20,7 @@ use crate::host::Process;
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 const EMULATED: &str = "so its CPU is emulated and much slower";
-const MORE_MEMORY: &str = "the machine ran out of memory; give it more with --memory";
+const MORE_MEMORY: &str = "the machine ran out of memory; give it more with `memory`";
 
 /// The command's status. An error means that the machine has failed, and says nothing of the command.
 pub fn run(spec: &VmSpec, observer: &dyn Observer) -> Result<ExitStatus> {
@@ -88,9 +88,9 @@ fn explain(qemu: &mut Qemu, observer: &dyn Observer) -> anyhow::Error {
     match (panic, status) {
         _ if lacks_memory => error!(Limit, "{MORE_MEMORY}").into(),
         (Some(cause), _) => anyhow!("the machine's kernel panicked: {cause}"),
-        (_, None) => anyhow!("the machine does not answer; try another kernel with --kernel"),
+        (_, None) => anyhow!("the machine does not answer; try another kernel with `kernel`"),
         (_, Some(status)) if status.signal() == Some(libc::SIGKILL) => anyhow!(
-            "QEMU was killed; if this machine lacked memory, give the guest less with --memory"
+            "QEMU was killed; if this machine lacked memory, give the guest less with `memory`"
         ),
         (_, Some(status)) => match errors.last_lines().join("; ") {
             said if said.is_empty() && status.success() => {

@@ -98,7 +98,7 @@ pub fn run(job: &Job, port: File, host: &Sender) -> Result<Message> {
     };
     for file in lost_files(job) {
         host.send(Message::Note(format!(
-            "{file:?} was written only in the machine; to keep it, use 'vm --writable' with its folder"
+            "{file:?} was written only in the machine; to keep it, give vm its folder as `writable`"
         )));
     }
     outputs.finish(|| kill(Pid::from_raw(-1), Signal::SIGKILL).unwrap_or(()));

@@ -28,7 +28,7 @@ const FOR_BOOT: [&str; 5] = [
     "overlay",
 ];
 const FOR_DISKS: [&str; 2] = ["target_core_user", "tcm_loop"];
-const REMEDY: &str = "give --kernel a kernel's package (a .deb or a tar), a build tree, or the release of an installed kernel";
+const REMEDY: &str = "give `kernel` a kernel's package (a .deb or a tar), a build tree, or the release of an installed kernel";
 
 pub struct Kernel {
     pub image: PathBuf,
@@ -124,7 +124,7 @@ impl Kernel {
         let Some(image) = installed_image(release) else {
             refuse!(
                 PermissionDenied,
-                "cannot read /boot/vmlinuz-{release}; make it readable, or give --kernel its package"
+                "cannot read /boot/vmlinuz-{release}; make it readable, or give `kernel` its package"
             );
         };
         Kernel::cached(cache, &entry_name(std::slice::from_ref(&image)), |root| {
@@ -160,7 +160,7 @@ impl Kernel {
             require!(
                 modules.has(name),
                 Unsupported,
-                "the kernel in {:?} lacks {name}, and needs all of {}; give --kernel another",
+                "the kernel in {:?} lacks {name}, and needs all of {}; give `kernel` another",
                 self.modules,
                 FOR_BOOT.join(", ")
             );

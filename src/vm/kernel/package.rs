@@ -105,7 +105,7 @@ pub fn unpack(packages: &[PathBuf], root: &Path, observer: &dyn Observer) -> Res
             Some(_) => anyhow!("cannot unpack {package:?} into {root:?}: {cause}"),
             None => anyhow!(error!(
                 Invalid,
-                "{package:?} is not a whole .deb or tar archive; give --kernel a kernel's package"
+                "{package:?} is not a whole .deb or tar archive; give `kernel` a kernel's package"
             )),
         })
     });
@@ -115,11 +115,11 @@ pub fn unpack(packages: &[PathBuf], root: &Path, observer: &dyn Observer) -> Res
     require!(
         found.releases.len() == 1,
         Invalid,
-        "{packages:?} must hold the modules of exactly one kernel; give --kernel a folder with all of that kernel's packages"
+        "{packages:?} must hold the modules of exactly one kernel; give `kernel` a folder with all of that kernel's packages"
     );
     write_index(root, &found.releases[0], &found.modules)?;
     found.image.context(error!(
         Invalid,
-        "there is no vmlinuz in {packages:?}; give --kernel a folder with all of that kernel's packages"
+        "there is no vmlinuz in {packages:?}; give `kernel` a folder with all of that kernel's packages"
     ))
 }
