@@ -16,9 +16,9 @@ use super::qemu::{Boot, Qemu, find_qemu, has_kvm};
 use super::spec::{Observer, VmSpec};
 use super::{initramfs, relay};
 use crate::api::error;
-use crate::host::Process;
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
+const EXIT_POLLS: u32 = 1000;
 const EMULATED: &str = "so its CPU is emulated and much slower";
 const MORE_MEMORY: &str = "the machine ran out of memory; give it more with `memory`";
 
@@ -75,10 +75,11 @@ fn start(boot: &Boot, cache: &Cache, observer: &dyn Observer) -> Result<Qemu> {
 }
 
 fn explain(qemu: &mut Qemu, observer: &dyn Observer) -> anyhow::Error {
-    if let Some(process) = Process::with_pid(qemu.process.id() as i32) {
-        process.ends_within(Duration::from_secs(5));
-    }
-    let status = qemu.process.try_wait().ok().flatten();
+    // It closes the channel some time before it can be waited for.
+    let status = (0..EXIT_POLLS).find_map(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        qemu.process.try_wait().ok()?
+    });
     let (console, errors) = (Log::end_of(&qemu.console), Log::end_of(&qemu.errors));
     observer.console(&console.last_lines());
     let panic = console.after("Kernel panic - not syncing:");

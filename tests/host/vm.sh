@@ -98,6 +98,8 @@ test_a_panic_and_a_lack_of_memory_are_named() {
   capture tcmu-mem vm --memory 256M -- tail /dev/zero
   assert_eq "$status" 137
   assert_matches "$output" 'console: .*Killed process.*ran out of memory; give it more with --memory'
+  capture tcmu-mem vm --memory 900T -- true
+  assert_matches "$status $output" '^125 .*QEMU ended.*memory'
 }
 
 test_the_readmes_first_screen() {
