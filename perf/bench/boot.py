@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .catalog import OURS
+from .machines import host_shell
 from .native import Host, compared, take_turns, timed
 from .plan import Cost, Plan
 from .system import PROJECT, Failure, run, say
@@ -24,6 +25,7 @@ def boot(host: Host, plan: Plan) -> Iterator[Cost]:
     # virtme-ng fetches no distribution's kernel, so it is given the one to compare on.
     if shutil.which("vng") and (kernel := os.environ.get("VNG_KERNEL")):
         peer = ["vng", "--run", kernel, "--cpus", "1", "--memory", "2G", "--exec", "true"]
+        peer += [] if host_shell("have_kvm") else ["--disable-kvm"]
         try:
             run(*peer)
             commands["virtme-ng"] = peer
