@@ -29,6 +29,9 @@ pub mod api;
 pub mod cli;
 #[cfg(feature = "program")]
 #[doc(hidden)]
+pub mod crash;
+#[cfg(feature = "program")]
+#[doc(hidden)]
 pub mod daemon;
 #[cfg(feature = "program")]
 #[doc(hidden)]

@@ -1,6 +1,7 @@
-"""What `crash` costs: one more state, and a log that is ten times as long."""
+"""What `crash` costs: one more state, one more stopped call, and a log that is ten times as long."""
 
 import json
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,6 +13,9 @@ from .rig import Daemon, Rig
 from .system import MIB, Failure, run
 
 FEW, MANY = 10, 40
+CALLS = 5000
+# In ms: a raw disk holds its first 100 writes for 20 ms each, and the next 1000 for 1 ms. That is no work.
+HELD = 3000
 REPLACES = "cd $MNT; for round in $(seq 12); do seq $round 3000 >draft; sync draft; mv draft file; sync .; done"
 
 
@@ -41,32 +45,72 @@ def one_more_state(rig: Rig, plan: Plan) -> Iterator[Cost]:
                 run("mount", "-t", "ext4", device, folder)
                 run("umount", folder)
     each = [(long - short) / (MANY - FEW) for short, long in zip(few, many, strict=True)]
-    yield cost(plan, "one more ext4 state", time_unit(plan), each, 40 if plan.measure == "icount" else None)
+    yield cost(plan, "one more ext4 state", time_unit(plan), each, 14 if plan.measure == "icount" else None)
     yield cost(plan, "mkfs, mount and umount on brd", time_unit(plan), peer)
     yield cost(plan, "a state over that", "x", ratios(each, peer))
 
 
-def longer_log(rig: Rig, plan: Plan) -> Iterator[Cost]:
-    times: dict[int, list[float]] = {1000: [], 10000: []}
-    memory: dict[int, list[float]] = {writes: [] for writes in times}
+def one_more_call(rig: Rig, plan: Plan) -> Iterator[Cost]:
+    """strace gets the same filter, and prints no stack. Both figures include the call itself."""
+    file = rig.scratch / rig.new_name()
+    strace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=write", f"--output={file}.log"]
+    ours: list[float] = []
+    theirs: list[float] = []
     for _ in range(plan.rounds or 3):
-        for writes in times:
-            write = f"dd if=/dev/urandom of=$DISK bs=4k count={writes} oflag=direct status=none"
-            with timed(times[writes]):
-                crash(FEW, "--fs", "none", "--run", write)
+        times: list[float] = []
+        for calls in CALLS, 2 * CALLS:
+            dd = f"dd if=/dev/zero bs=64 count={calls} status=none"
+            with timed(times):
+                crash(1, "--schedules", "lazy", "--run", f"{dd} of=$MNT/file")
             with ExitStack() as undo:
-                device = rig.private_node(rig.create(undo, 4 * MIB, "--record").device)
-                before = daemon_memory(rig)
-                for _ in range(writes // 1000):
-                    run("dd", "if=/dev/urandom", f"of={device}", "bs=4k", "count=1000", "oflag=direct")
-                memory[writes].append(daemon_memory(rig) - before)
-    for name, unit, figures in ("time", time_unit(plan), times), ("memory", "KiB", memory):
-        for writes, values in figures.items():
-            yield cost(plan, f"{name} with a log of {writes} writes", unit, values)
-        yield cost(plan, f"{name}: ten times the log", "x", ratios(figures[10000], figures[1000]), 10)
+                device = disks.brd(rig, undo, 16 * MIB).device
+                file.mkdir(exist_ok=True)
+                run("mkfs.ext4", "-q", "-b", "4096", device)
+                run("mount", "-t", "ext4", device, file)
+                undo.callback(run, "umount", file)
+                with timed(times):
+                    run(*strace, *dd.split(), f"of={file}/file")
+        ours.append((times[2] - times[0]) * 1000 / CALLS)
+        theirs.append((times[3] - times[1]) * 1000 / CALLS)
+    unit = "thousand instructions" if plan.measure == "icount" else "us"
+    yield cost(plan, "one more stopped write", unit, ours)
+    yield cost(plan, "one more write under strace", unit, theirs)
+    yield cost(plan, "a stopped write over that", "x", ratios(ours, theirs), 1)
+
+
+def raw_test(rig: Rig, source: str, writes: int) -> tuple[float, int, int]:
+    """Its time, the KiB of the daemon and of the largest process of `crash`, and the bytes of its page."""
+    page, used, times = rig.scratch / "page.html", rig.scratch / "used", list[float]()
+    assert rig.process
+    write = f"dd if={source} of=$DISK bs=4k count={writes} oflag=direct status=none"
+    write += f"; grep -h -e RssAnon -e Shmem: /proc/{rig.process.pid}/status /proc/meminfo >{used}"
+    # It fails where the last block is there and the first is not.
+    is_blank = "cmp -s -n 4096 /dev/zero $DISK 0"
+    check = f"! {is_blank} 0 || {is_blank} {(writes - 1) * 4096}"
+    command = ["tcmu-mem", "crash", "--fs", "none", "--jobs", "1", "--states", "30", "--html", str(page)]
+    before = daemon_memory(rig)
+    with timed(times):
+        process = subprocess.Popen([*command, "--run", write, "--check", check], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != int(source != "/dev/zero"):
+        raise Failure(f"crash exited with {process.returncode} after {writes} writes from {source}")
+    daemon = sum(int(line.split()[1]) for line in used.read_text().splitlines() if not line.startswith("RssShmem"))
+    return times[0] - HELD, daemon - before + usage.ru_maxrss, page.stat().st_size
+
+
+def longer_log(rig: Rig, plan: Plan) -> Iterator[Cost]:
+    for kind, source in ("random", "/dev/urandom"), ("zero", "/dev/zero"):
+        short, long = ([raw_test(rig, source, writes) for _ in range(plan.rounds or 3)] for writes in (10**4, 10**5))
+        for index, (name, unit) in enumerate((("time", time_unit(plan)), ("memory", "KiB"))):
+            few, many = [float(one[index]) for one in short], [float(one[index]) for one in long]
+            yield cost(plan, f"{name} with 10,000 {kind} writes", unit, few)
+            yield cost(plan, f"{name} with ten times the {kind} writes", "x", ratios(many, few), 10)
+        yield cost(plan, f"the page of 100,000 {kind} writes", "KB", [one[2] / 1000 for one in long], 5000)
 
 
 def crash_costs(rig: Rig, plan: Plan) -> Iterator[Cost]:
     rig.use_daemon(Daemon())
     yield from one_more_state(rig, plan)
+    yield from one_more_call(rig, plan)
     yield from longer_log(rig, plan)

@@ -34,6 +34,43 @@ pub struct LogEntry {
     pub covers: Option<u64>,
     /// Of a mark.
     pub text: Option<String>,
+    /// So many entries before it had not completed when it arrived. It counts up to 63.
+    #[serde(default)]
+    pub in_flight: u8,
+}
+
+/// What a crash test needs to know of an entry, beyond what the log shows.
+#[derive(Serialize, Deserialize)]
+pub struct EntryDetail {
+    /// When it was logged, in nanoseconds of the machine's `CLOCK_MONOTONIC`. No two entries have the same.
+    pub time: u64,
+    /// Its bytes have been there since the log began.
+    pub is_redundant: bool,
+}
+
+/// Each names a recording disk.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum LogRequest {
+    Details {
+        name: String,
+    },
+    /// Gives a clone of `source` its bytes and its log.
+    Copy {
+        source: String,
+        name: String,
+    },
+    /// A reply, and then two lists of frames: the bytes that the log begins with if they are asked for, and those
+    /// of its writes.
+    Export {
+        name: String,
+        with_base: bool,
+    },
+    /// A first reply, two such lists from the client, and the real reply. An entry is a kind, an offset and a length.
+    Import {
+        name: String,
+        entries: Vec<(LogKind, u64, u64)>,
+    },
 }
 
 impl LogEntry {
@@ -48,6 +85,7 @@ impl LogEntry {
             atomic: false,
             covers: None,
             text: None,
+            in_flight: 0,
         }
     }
 

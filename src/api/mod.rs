@@ -13,7 +13,9 @@ pub use client::disk::Disk;
 pub use client::{CHAP_SECRET_VARIABLE, Client, ERROR_PREFIX, LAUNCH_ARGUMENT};
 pub use error::{Error, ErrorKind, Result, error, refuse, require, usage_line};
 pub use instance::{INSTANCE_VARIABLE, Instance};
-pub use log::{Difference, Log, LogEntry, LogKind, Lost, Point, parse_mark};
+pub use log::{
+    Difference, EntryDetail, Log, LogEntry, LogKind, LogRequest, Lost, Point, parse_mark,
+};
 pub use protocol::connection::{Connection, Frame, FrameBytes};
 pub use protocol::reports::{
     DiskReport, Latency, PathReport, RuleReport, SaveHeader, SnapshotReport, StatsReport, Status,

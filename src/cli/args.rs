@@ -14,6 +14,7 @@ use crate::api::{
     Rule, RuleArgs, Settings, TurnedOff, Via, parse_block_size, parse_iqn, parse_mark, parse_name,
     parse_portal, parse_seconds, parse_size, parse_timeout,
 };
+use crate::crash::{Fault, Schedule, Shard};
 use crate::host::Filesystem;
 
 const EXAMPLES: &str = "\
@@ -34,6 +35,7 @@ Exit status:
 const CRASH_EXAMPLE: &str = "\
 Examples:
   tcmu-mem crash --setup 'echo old >$MNT/file' --run 'echo new >$MNT/file' --check 'test -s $MNT/file'
+  tcmu-mem crash --setup 'cp big.log $MNT' --run 'gzip $MNT/big.log'
 
 Environment:
   Commands go to sh -c, with $DISK and $MNT. The disk has 512M and 4096-byte blocks unless its options say otherwise.
@@ -388,33 +390,80 @@ pub struct PointArgs {
 
 #[derive(Args)]
 pub struct CrashArgs {
-    /// The filesystem that is made and mounted at $MNT
-    #[arg(long, default_value = "ext4")]
-    pub fs: Filesystem,
-    /// Options for each mount
-    #[arg(long, value_name = "OPTIONS")]
-    pub mount_options: Option<String>,
     /// Prepares the disk; all that it writes is durable before --run
     #[arg(long, value_name = "COMMAND")]
     pub setup: Option<OsString>,
     /// The program under test; `tcmu-mem mark TEXT` in it says that this much was promised
+    #[arg(long, value_name = "COMMAND", required_unless_present = "recording")]
+    pub run: Option<OsString>,
+    /// Judges a state by its exit status; the file $MARKS has the marks made before that crash [default: one version of the folder is whole]
     #[arg(long, value_name = "COMMAND")]
-    pub run: OsString,
-    /// Judges a state by its exit status; the file $MARKS has the marks made before that crash
-    #[arg(long, value_name = "COMMAND")]
-    pub check: OsString,
-    /// How long a check may take before it counts as hung
+    pub check: Option<OsString>,
+    /// How long a check, or a server's start, may take before it counts as hung
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_seconds)]
     pub check_timeout: Duration,
+    /// Each line that --run prints is a mark
+    #[arg(long, value_name = "SOURCE", value_parser = ["stdout"])]
+    pub marks: Option<String>,
+    /// Run the commands as this user, who owns $MNT; --mkfs and --mount stay root's
+    #[arg(long)]
+    pub user: Option<String>,
+    /// A server that is started before --run, and on each state before --check; implies --isolate
+    #[arg(long, value_name = "COMMAND")]
+    pub server: Option<OsString>,
+    /// Is run until it succeeds, to learn that the server is up
+    #[arg(long, value_name = "COMMAND", requires = "server")]
+    pub ready: Option<OsString>,
+    /// Give each check its own loopback network, IPC, /tmp and /run
+    #[arg(long)]
+    pub isolate: bool,
+    /// The filesystem that is made and mounted at $MNT
+    #[arg(long, default_value = "ext4", conflicts_with = "recording")]
+    pub fs: Filesystem,
+    /// Options for each mount
+    #[arg(long, value_name = "OPTIONS", conflicts_with = "mount")]
+    pub mount_options: Option<String>,
+    /// Makes your own filesystem or stack on $DISK
+    #[arg(long, value_name = "COMMAND")]
+    pub mkfs: Option<OsString>,
+    /// Assembles it and mounts it at $MNT; it is taken down for you
+    #[arg(long, value_name = "COMMAND")]
+    pub mount: Option<OsString>,
+    /// Disks that lose power together, in $DISKS and $MNTS
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=16))]
+    pub count: u16,
+    /// When the filesystem commits and writes back; --run runs once for each [default: all, or lazy with --at]
+    #[arg(
+        long,
+        value_name = "NAME,…",
+        value_delimiter = ',',
+        conflicts_with = "fail"
+    )]
+    pub schedules: Vec<Schedule>,
+    /// Run once for each point at which a write or a flush can fail, or space run out; write:3 is one point
+    #[arg(long, value_name = "write,flush,space", value_delimiter = ',', value_parser = Fault::parse)]
+    pub fail: Vec<Fault>,
+    /// With 2, also crash during the mount, the server's start and the check
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=2))]
+    pub depth: u8,
     /// The most states to check
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(1..))]
     pub states: u64,
-    /// Decides which subsets of the writes are tried
+    /// Decides which subsets of the writes are tried, and where a long run's schedules act
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
-    /// States to check at once [default: one for each CPU, at most 4]
+    /// States to check at once [default: one for each CPU, at most 4; 1 with --mount]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
     pub jobs: Option<u16>,
+    /// Keep the disks' bytes, the logs and the calls in this file
+    #[arg(long, value_name = "FILE")]
+    pub save_recording: Option<PathBuf>,
+    /// Check such a file, in place of --setup and --run
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["setup", "run", "mkfs", "marks", "count", "from", "size", "block_size", "physical"])]
+    pub recording: Option<PathBuf>,
+    /// Check the Ith of N disjoint parts of the recording's states
+    #[arg(long, value_name = "I/N", value_parser = Shard::parse, conflicts_with = "at")]
+    pub shard: Option<Shard>,
     /// Write the smallest failing state as an image
     #[arg(long, value_name = "FILE")]
     pub save: Option<PathBuf>,
@@ -427,8 +476,14 @@ pub struct CrashArgs {
     /// Write a JUnit report
     #[arg(long, value_name = "FILE")]
     pub junit: Option<PathBuf>,
+    /// Write the report as one page that needs no network
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
     #[command(flatten)]
     pub point: PointArgs,
+    /// With --at: in the recording's recovery with this number
+    #[arg(long, value_name = "N", requires_all = ["at", "recording"])]
+    pub recovery: Option<usize>,
     #[command(flatten, next_help_heading = "Disk options")]
     pub disk: DiskArgs,
 }

@@ -10,7 +10,7 @@ use crate::api::{
     Difference, DiskOrSnapshot, Log, LogEntry, LogKind, Point, Request, error, refuse,
 };
 
-pub fn fetch(name: &str) -> Result<Log> {
+fn fetch(name: &str) -> Result<Log> {
     ask(&Request::Log {
         name: name.to_owned(),
     })
@@ -64,6 +64,9 @@ pub fn mark(text: String, disk: Option<String>) -> Result<()> {
     let name = disk.or_else(|| std::env::var("DISK_NAME").ok()).ok_or_else(|| {
         BadUsage(error!(Invalid, "there is no disk to mark; run this inside 'crash --run' or 'run --record', or give --disk"))
     })?;
+    if crate::crash::send_mark(&name, &text)? {
+        return Ok(());
+    }
     ask(&Request::Mark { name, text })
 }
 

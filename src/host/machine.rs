@@ -48,6 +48,22 @@ pub fn ublk_oopses(release: &str) -> bool {
     }
 }
 
+/// In nanoseconds. It is the same for all processes, whichever time namespace they are in.
+pub fn monotonic_time() -> u64 {
+    static OFFSET: std::sync::OnceLock<i64> = std::sync::OnceLock::new();
+    let offset = OFFSET.get_or_init(|| {
+        let text = read_attribute("/proc/self/timens_offsets").unwrap_or_default();
+        let mut numbers = text
+            .split_whitespace()
+            .skip(1)
+            .map(|word| word.parse().unwrap_or(0i64));
+        numbers.next().unwrap_or(0) * 1_000_000_000 + numbers.next().unwrap_or(0)
+    });
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now();
+    let now = std::time::Duration::from(now.expect("every Linux has this clock"));
+    (now.as_nanos() as u64).wrapping_add_signed(-offset)
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -6,11 +6,12 @@ use crate::modules::{Kind, Mention, Sources, Tree};
 use crate::resolve::target;
 
 /// Each layer, with those that it may use. `main.rs` may use them all, and none may use it.
-const LAYERS: [(&str, &[&str]); 8] = [
-    ("cli", &["vm", "image", "host", "api"]),
+const LAYERS: [(&str, &[&str]); 9] = [
+    ("cli", &["crash", "vm", "image", "host", "api"]),
     ("daemon", &["transport", "engine", "image", "host", "api"]),
     ("transport", &["engine", "host", "api"]),
     ("engine", &["host", "api"]),
+    ("crash", &["host", "api"]),
     ("vm", &["host", "api"]),
     ("image", &["host", "api"]),
     ("host", &["api"]),

@@ -84,6 +84,58 @@ test_crash_finds_a_missing_flush_and_passes_with_it() {
   assert_eq "$(crash --run "$(commit '')" --check true --states 2 --json | jq '.states == 2 and .left_out > 0')" true
 }
 
+# The commit record is sent with its data, or after it.
+test_crash_knows_that_writes_in_flight_have_no_order() {
+  local check='! qemu-io -r -f raw -c "read -P 2 0 4k" "$DISK" || qemu-io -r -f raw -c "read -P 1 8k 4k" "$DISK"'
+  exits_with 1 'lost:   write 1,' --check "$check" \
+    --run 'qemu-io -f raw -t writeback -c "aio_write -f -P 1 8k 4k" -c "aio_write -f -P 2 0 4k" -c aio_flush "$DISK"'
+  exits_with 0 passed --check "$check" \
+    --run 'qemu-io -f raw -t writeback -c "write -f -P 1 8k 4k" -c "write -f -P 2 0 4k" "$DISK"'
+}
+
+test_crash_finds_one_write_among_many_that_change_nothing() {
+  exits_with 1 'lost:   write 1,' --states 10 --marks stdout \
+    --run 'qemu-io -f raw -t writeback -c "write -P 1 0 4k" -c "sigraise 9" "$DISK" >&2; echo saved &&
+      qemu-img bench -f raw -t unsafe -w -d 1 -c 200 -s 4k -o 8k "$DISK" >&2' \
+    --check '[ ! -s "$MARKS" ] || qemu-io -r -f raw -c "read -P 1 0 4k" "$DISK"'
+  assert_contains "$output" 'other runs and timings'
+}
+
+test_a_recording_gives_the_same_states_whole_or_in_shards() {
+  local whole shard again
+  recorded() { tcmu-mem crash --via nbd --listen c.sock --check "$WHOLE" --recording "$@"; }
+  verdicts() { jq -c '.checked[] | [.number, .run, .at, .lost, .failure != null]'; }
+  capture crash --setup 'qemu-io -f raw -c "write -P 9 512k 64k" "$DISK"' --run "$(commit '')" --check "$WHOLE" \
+    --save-recording r --save first.img
+  again=$(sed -n 's/^  again: *//; T; :more; /--at [0-9]/! { N; b more }; p' <<<"$output")
+  assert_matches "$again" '--recording r --keep --at 2'
+  assert_lacks "$again" --run
+  capture sh -c "${again/--keep/--save second.img}"
+  assert_eq "$status" 1 "$output"
+  cmp first.img second.img
+
+  whole=$(recorded r --json --jobs 2 | verdicts) || true
+  assert_eq "$(grep -c true <<<"$whole") $(wc -l <<<"$whole")" '3 9'
+  assert_eq "$(for shard in 1 2 3; do recorded r --json --jobs 1 --shard $shard/3 | verdicts || true; done | sort)" "$whole"
+
+  head -c -9 r >short
+  { head -c 400 r && printf x && tail -c +402 r; } >changed
+  sed '2s/1048576/2097152/' r >resized
+  sed '1s/recording 1/recording 2/' r >newer
+  for shard in short changed resized; do assert_refused damaged recorded $shard; done
+  assert_refused 'format 2' recorded newer
+  assert_refused 'not a recording' recorded first.img
+  assert_eq "$status" 3
+  assert_refused 'no daemon' tcmu-mem list
+}
+
+test_an_accepted_write_can_be_flushed_at_the_limit() {
+  local url
+  url=$(tcmu-mem create d --size 64M --limit 1M --record --via nbd --listen d.sock)
+  qemu-io -f raw -t writeback -c 'write -P 1 0 900k' -c flush "$url"
+  assert_matches "$(entries d 2>&1)" '^write( flush)+$'
+}
+
 exits_with() { # STATUS PART CRASH-OPTION...
   capture crash "${@:3}"
   assert_eq "$status" "$1" "$output"

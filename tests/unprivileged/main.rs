@@ -76,6 +76,10 @@ scripts!(log:
     a_clone_is_any_point_of_the_log_even_after_a_kill,
     a_full_log_refuses_writes_and_stays_whole,
     crash_finds_a_missing_flush_and_passes_with_it,
+    crash_knows_that_writes_in_flight_have_no_order,
+    crash_finds_one_write_among_many_that_change_nothing,
+    a_recording_gives_the_same_states_whole_or_in_shards,
+    an_accepted_write_can_be_flushed_at_the_limit,
     crash_tells_a_failure_from_no_test,
 );
 scripts!(nbd:

@@ -5,7 +5,7 @@
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
 //! | 3 | The log's requests, `Diff`, `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, `Export`, the options' `image`, the steps of a load, an image that the daemon opens, and the fault kinds after `offline` |
-//! | 4 | A new disk's id, a hello that names one, and a clone's `turned_off` |
+//! | 4 | `OfLog`, A new disk's id, a hello that names one, and a clone's `turned_off` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, error, require};
 use super::limits::MAX_DURATION;
-use super::log::{Point, parse_mark};
+use super::log::{LogRequest, Point, parse_mark};
 use super::spec::{DiskOrSnapshot, DiskSpec};
 use super::values::parse_name;
 use crate::api::spec::health::HealthChange;
@@ -147,6 +147,7 @@ pub enum Request {
     RestartLog {
         name: String,
     },
+    OfLog(LogRequest),
     Mark {
         name: String,
         text: String,
@@ -214,6 +215,7 @@ impl Request {
     pub fn needs_protocol(&self) -> u32 {
         match self {
             Request::Create(spec) if !spec.turned_off.is_empty() => 4,
+            Request::OfLog(_) => 4,
             Request::Create(spec)
                 if !spec.options.device.is_default()
                     || spec.options.has_padded_identity()

@@ -8,8 +8,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 use nix::unistd::geteuid;
 
-pub use self::keeper::KILL_TIMEOUT;
-use self::keeper::{Keeper, Side};
+use self::keeper::{KILL_TIMEOUT, Keeper, Side};
 use super::args::RunArgs;
 use super::connect::client;
 use super::create::{Disks, create_each};
@@ -34,7 +33,7 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
         takes_nodes_back: account.is_some() && geteuid().is_root(),
         keeps_on_failure: arguments.keep_on_failure,
     };
-    conduct(ending, |disks| {
+    with_disks(ending, |disks| {
         if account.is_some() || arguments.keep_on_failure {
             require!(
                 client()?.connect_or_start()?.protocol() >= Request::KeepOwned.needs_protocol(),
@@ -50,13 +49,13 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
 /// What becomes of the disks before they are removed, or in place of that.
 #[derive(Default)]
 pub struct Ending {
-    takes_nodes_back: bool,
-    keeps_on_failure: bool,
+    pub takes_nodes_back: bool,
+    pub keeps_on_failure: bool,
 }
 
 /// Runs the command that `prepare` returns, and then removes the disks that it has made. This process has one
 /// thread. It returns in two processes, of which the caller's has only the status.
-pub fn conduct(
+pub fn with_disks(
     ending: Ending,
     prepare: impl FnOnce(&mut Disks) -> Result<Command>,
 ) -> Result<ExitCode> {
@@ -96,7 +95,7 @@ pub fn conduct(
     }
 }
 
-fn find_account(user: &str) -> Result<Account> {
+pub fn find_account(user: &str) -> Result<Account> {
     let account = Account::find(user).map_err(|error| BadUsage(Error::from_chain(&*error)))?;
     require!(
         geteuid().is_root() || geteuid() == account.uid,
@@ -152,6 +151,13 @@ fn set_owner(disks: &Disks, uid: u32) -> Result<()> {
     devices.try_for_each(|device| access::set_owner(&device, uid))
 }
 
+/// Gives a user the nodes of the disks.
+pub fn grant(disks: &Disks, account: &Account) -> Result<()> {
+    let uid = account.uid.as_raw();
+    ask_any_daemon(&Request::GrantOwned { uid })?;
+    set_owner(disks, uid)
+}
+
 fn prepare(arguments: &RunArgs, account: Option<&Account>, disks: &Disks) -> Result<Command> {
     let mut command = Command::new(&arguments.command[0]);
     command
@@ -168,9 +174,7 @@ fn prepare(arguments: &RunArgs, account: Option<&Account>, disks: &Disks) -> Res
         .env("USER", &account.name)
         .env("LOGNAME", &account.name);
     if geteuid().is_root() {
-        let uid = account.uid.as_raw();
-        ask_any_daemon(&Request::GrantOwned { uid })?;
-        set_owner(disks, uid)?;
+        grant(disks, account)?;
         sys::run_as(
             &mut command,
             account.uid,

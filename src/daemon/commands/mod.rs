@@ -3,6 +3,7 @@
 pub mod create;
 pub mod data;
 pub mod faults;
+pub mod log;
 pub mod media;
 pub mod paths;
 pub mod port_groups;
@@ -86,6 +87,7 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::KeepOwned => owners::disown(daemon, client_of(connection)?).map(done)?,
         Request::Snapshot { name, tag } => disk(&name)?.snapshot(&tag).map(done)?,
         Request::Log { name } => return Ok(connection.reply(Ok(disk(&name)?.log()?))?),
+        Request::OfLog(request) => return log::serve(daemon, connection, request),
         Request::RestartLog { name } => disk(&name)?.restart_log().map(done)?,
         Request::Mark { name, text } => disk(&name)?.mark(text).map(done)?,
         Request::Replay {

@@ -3,8 +3,8 @@
 use scsi::StoreError;
 
 use super::{Disk, State};
-use crate::api::{Error, Log, LogEntry, LogKind, Point, Result, error, require};
-use crate::engine::store::{Frozen, Recording};
+use crate::api::{EntryDetail, Error, Log, LogEntry, LogKind, Point, Result, error, require};
+use crate::engine::store::{Frozen, PAGE_SIZE, Recording};
 
 impl State {
     fn require_log(&self) -> Result<()> {
@@ -14,6 +14,15 @@ impl State {
             Invalid,
             "{:?} keeps no log; create it, or clone it, with `record`",
             self.config().name
+        );
+        Ok(())
+    }
+
+    fn require_within(&self, offset: u64, length: u64) -> Result<()> {
+        require!(
+            offset.saturating_add(length) <= self.config().size,
+            Invalid,
+            "the log has a write past the end of the disk"
         );
         Ok(())
     }
@@ -65,7 +74,7 @@ fn check(point: &Point, recording: &Recording) -> Result<()> {
 }
 
 impl Disk {
-    fn recording(&self) -> Result<Recording> {
+    pub fn recording(&self) -> Result<Recording> {
         let mut state = self.state.write();
         state.require_log()?;
         let size = state.config().size;
@@ -84,6 +93,59 @@ impl Disk {
             alignment: config.options.device.lowest_aligned.unwrap_or(0)
                 * u64::from(config.block_size),
         })
+    }
+
+    pub fn log_details(&self) -> Result<Vec<EntryDetail>> {
+        let details = self.recording()?.details();
+        details.ok_or_else(|| no_room(StoreError::Failed))
+    }
+
+    /// Makes a clone of this disk read as it does, with the same log.
+    pub fn copy_log_to(&self, clone: &Disk) -> Result<()> {
+        let recording = self.recording()?;
+        let end = Point {
+            at: recording.len,
+            lost: Vec::new(),
+        };
+        self.replay_onto(clone, &end)?;
+        clone.change(|state| {
+            state.require_log()?;
+            state.volume.adopt_log(&recording);
+            Ok(())
+        })
+    }
+
+    /// Stores bytes of a log that is being imported. Its next entry, or its restart, stands for them.
+    pub fn import_bytes(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let mut state = self.state.write();
+        state.require_log()?;
+        state.require_within(offset, bytes.len() as u64)?;
+        state.volume.write(offset, bytes).map_err(no_room)
+    }
+
+    /// A write's bytes have been stored. A mark only keeps its place.
+    pub fn import_entry(&self, kind: LogKind, offset: u64, length: u64) -> Result<()> {
+        let mut state = self.state.write();
+        state.require_log()?;
+        state.require_within(offset, length)?;
+        let entry = LogEntry {
+            covers: (kind == LogKind::Flush).then(|| state.volume.log_len()),
+            text: (kind == LogKind::Mark).then(|| "imported".to_owned()),
+            ..LogEntry::new(kind, offset..offset + length)
+        };
+        let volume = &mut state.volume;
+        if entry.changes_data() && kind != LogKind::Write {
+            volume.discard(offset, length).map_err(no_room)?;
+        }
+        let pages = if kind == LogKind::Write {
+            length / PAGE_SIZE + 2
+        } else {
+            1
+        };
+        volume
+            .reserve_log(1, pages)
+            .and_then(|()| volume.append_log(&entry))
+            .map_err(no_room)
     }
 
     pub fn mark(&self, text: String) -> Result<()> {
@@ -123,12 +185,11 @@ impl Disk {
     }
 
     /// Makes a clone of this disk read as a point in the log, which spares its device being made again.
-    /// Returns a digest of those bytes.
+    /// If the clone records, its log begins there. Returns a digest of those bytes.
     pub fn replay_onto(&self, clone: &Disk, point: &Point) -> Result<u128> {
         let (instant, recording) = self.replay(point)?;
         let is_clone = clone.freeze(None)?.shares_pool_with(&instant);
         clone.change(|state| {
-            state.require_no_log()?;
             state.require_data()?;
             require!(
                 is_clone,
@@ -137,6 +198,9 @@ impl Disk {
                 state.config().name
             );
             state.roll_to(&instant);
+            if state.config().options.device.record {
+                state.volume.restart_log();
+            }
             state.runtime.generation += 1;
             Ok(instant.digest(&recording.base))
         })

@@ -119,6 +119,12 @@ impl Session<'_> {
         *self.log_start.get_or_insert(len)
     }
 
+    /// Likewise, for a request that will run later.
+    pub(in crate::engine) fn completed_log_entries_so_far(&self) -> u64 {
+        self.log_start
+            .unwrap_or_else(|| self.state().volume.log_len())
+    }
+
     /// For a queue that takes in new requests within a batch, and counts how often. Its initiator may have
     /// heard of the earlier ones by then.
     #[inline]

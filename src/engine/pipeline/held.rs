@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::api::longest_hold;
-use crate::engine::disk::State;
+use crate::engine::disk::{Session, State};
 use crate::engine::fault::Hold;
 use crate::engine::request::{Failure, Operation, Request};
 
@@ -23,6 +23,8 @@ pub enum Fate {
 #[derive(Clone, Copy)]
 pub struct Wait {
     pub since: Instant,
+    /// The entries of the disk's log that had completed by then.
+    pub log_len: u64,
     /// None while it waits to be tried again.
     rule: Option<u64>,
     ends: Option<Instant>,
@@ -32,13 +34,14 @@ pub struct Wait {
 
 impl Wait {
     /// The client's clock started at `sent`, and gives up after `timeout`.
-    pub fn new(state: &State, (sent, timeout): (Instant, Duration)) -> Wait {
+    pub fn new(session: &Session, (sent, timeout): (Instant, Duration)) -> Wait {
         Wait {
+            log_len: session.completed_log_entries_so_far(),
             since: Instant::now(),
             rule: None,
             ends: None,
             deadline: sent + longest_hold(timeout),
-            generation: state.runtime.generation,
+            generation: session.state().runtime.generation,
         }
     }
 

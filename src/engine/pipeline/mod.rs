@@ -133,6 +133,7 @@ fn run<R: Responder>(
     ticket: &R::Ticket,
     request: &Request,
     distortion: Option<Distortion>,
+    waited: Option<Wait>,
 ) -> Outcome {
     if session.state().zones.is_some() {
         return zoned::run(session, responder, ticket, request, distortion)
@@ -141,7 +142,14 @@ fn run<R: Responder>(
     if session.state().config().options.device.record
         && !matches!(request.operation, Operation::Read | Operation::TestReady)
     {
-        return recorded::run(session, responder, ticket, request, distortion);
+        return recorded::run(
+            session,
+            responder,
+            ticket,
+            request,
+            distortion,
+            waited.map(|wait| wait.log_len),
+        );
     }
     Distorted::run(session, request, distortion, |medium| {
         responder.execute(ticket, request, medium)
@@ -204,8 +212,7 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
                 .map(|_| Instant::now())
         });
         let new_wait = |session: &Session, responder: &R| {
-            earlier
-                .unwrap_or_else(|| Wait::new(session.state(), responder.timeout(session.state())))
+            earlier.unwrap_or_else(|| Wait::new(session, responder.timeout(session.state())))
         };
         let wait = match self.held.take_returned(&request, session.state()) {
             Some(wait) => wait,
@@ -224,7 +231,7 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
                     );
                 }
                 Verdict::Run(distortion) => {
-                    let outcome = run(session, responder, ticket, &request, distortion);
+                    let outcome = run(session, responder, ticket, &request, distortion, earlier);
                     return finish(session, responder, ticket, &request, (outcome, since));
                 }
             },
@@ -283,7 +290,7 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
             zoned::place_append(session, &mut request);
             let outcome = match (check_power(session.state(), &request), fate) {
                 (Err(failure), _) | (_, Fate::Fail(failure)) => failure.into(),
-                (_, Fate::Run) => run(session, responder, ticket, &request, None),
+                (_, Fate::Run) => run(session, responder, ticket, &request, None, Some(wait)),
                 (_, Fate::Retry) => {
                     self.run_all_stages(session, responder, ticket, request, Some(wait))?;
                     continue;

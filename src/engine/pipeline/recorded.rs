@@ -58,11 +58,13 @@ fn run_and_log<R: Responder>(
     responder: &mut R,
     ticket: &R::Ticket,
     request: &Request,
-    distortion: Option<Distortion>,
+    (distortion, arrival): (Option<Distortion>, Option<u64>),
 ) -> Result<Outcome, StoreError> {
-    let (operation, completed) = (request.operation, session.completed_log_entries());
-    let kind = kind_of(operation, distortion);
-    if operation != Operation::Other {
+    let completed = session
+        .completed_log_entries()
+        .min(arrival.unwrap_or(u64::MAX));
+    let (operation, kind) = (request.operation, kind_of(request.operation, distortion));
+    if operation.changes_data() {
         reserve(session.volume_to_change()?, request, kind)?;
     }
     let (mut persisted, mut flushed) = (false, false);
@@ -73,33 +75,44 @@ fn run_and_log<R: Responder>(
     });
     let volume = &mut session.exclusive().volume;
     let atomic = matches!(operation, Operation::WriteAtomic | Operation::Compare);
+    let in_flight = |volume: &Volume| u8::try_from(volume.log_len() - completed).unwrap_or(u8::MAX);
     for bytes in changed(request, outcome) {
         volume.append_log(&LogEntry {
             fua: outcome.failure().is_none() && (persisted || atomic),
             atomic,
+            in_flight: in_flight(volume),
             ..LogEntry::new(kind, bytes)
         })?;
     }
     // Stopping the disk flushes too, and so does turning its cache off.
     if flushed {
-        volume.reserve_log(1, 0)?;
-        volume.append_log(&LogEntry {
+        let entry = LogEntry {
             covers: Some(completed),
+            in_flight: in_flight(volume),
             ..LogEntry::new(LogKind::Flush, 0..0)
-        })?;
+        };
+        // Each write leaves room for one flush, so only one with nothing new to cover can find none.
+        if volume
+            .reserve_log_flush()
+            .and_then(|()| volume.append_log(&entry))
+            .is_err()
+        {
+            volume.note_log_full();
+        }
     }
     Ok(outcome)
 }
 
-/// A request for which the log has no room does not run.
+/// A write for which the log has no room does not run. `arrival` is the log's length when a held request came.
 pub fn run<R: Responder>(
     session: &mut Session,
     responder: &mut R,
     ticket: &R::Ticket,
     request: &Request,
     distortion: Option<Distortion>,
+    arrival: Option<u64>,
 ) -> Outcome {
-    let outcome = run_and_log(session, responder, ticket, request, distortion)
+    let outcome = run_and_log(session, responder, ticket, request, (distortion, arrival))
         .unwrap_or_else(|error| Failure::from(error).into());
     let no_space = [
         Failure::NoSpace,

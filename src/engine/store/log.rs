@@ -2,8 +2,8 @@
 //!
 //! A write's data is the disk's own pages as that write left them. The log shares them, so it copies nothing.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, compiler_fence};
 
 use byteorder::{ByteOrder, LittleEndian};
 use scsi::StoreError;
@@ -15,6 +15,7 @@ use super::volume::{Root, Volume};
 use super::{HOLE, PAGE_SIZE};
 use crate::api::limits::{MAX_LOG_ENTRIES, MAX_MARK_LEN, MAX_SIZE};
 use crate::api::{LogEntry, LogKind};
+use crate::host::monotonic_time;
 
 const ENTRY_LEN: u64 = 32;
 /// The place of entry 0 holds this byte.
@@ -32,6 +33,28 @@ const KIND_AT: usize = 31;
 const FLAGS_AT: usize = 30;
 const FUA: u8 = 1;
 const ATOMIC: u8 = 2;
+/// The rest of the flags' byte counts the entries in flight.
+const IN_FLIGHT_SHIFT: u32 = 2;
+/// The low bits of the time, which come round after 78 hours.
+const TIME_AT: usize = 24;
+const TIME_LEN: usize = 6;
+
+/// Later than any that an entry has, on whichever disk.
+fn next_time() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    let now = monotonic_time();
+    let next = |last: u64| now.max(last + 1);
+    let (Ok(last) | Err(last)) = LAST.fetch_update(Relaxed, Relaxed, |last| Some(next(last)));
+    next(last)
+}
+
+/// The latest time before `now` that has the entry's bits.
+pub(super) fn read_time(log: Tree, number: u64, now: u64) -> u64 {
+    let mut bytes = [0; TIME_LEN];
+    log.read(number * ENTRY_LEN + TIME_AT as u64, &mut bytes);
+    let age = now.wrapping_sub(LittleEndian::read_u48(&bytes)) % (1 << (8 * TIME_LEN));
+    now.saturating_sub(age)
+}
 
 /// Where the log ends. A restart finds that from the entries.
 #[derive(Clone, Copy, Default)]
@@ -61,6 +84,7 @@ pub(super) fn read_entry(log: Tree, number: u64) -> Option<(LogEntry, u64)> {
         number,
         fua: bytes[FLAGS_AT] & FUA != 0,
         atomic: bytes[FLAGS_AT] & ATOMIC != 0,
+        in_flight: bytes[FLAGS_AT] >> IN_FLIGHT_SHIFT,
         covers: (kind == LogKind::Flush).then_some(link),
         ..LogEntry::new(kind, offset..offset + length)
     };
@@ -116,6 +140,20 @@ impl Volume {
         self.log_overflowed = false;
     }
 
+    /// Takes over another disk's log, from the same pool. The caller makes the bytes those of its end.
+    pub fn adopt_log(&mut self, recording: &Recording) {
+        let mut editor = self.editor();
+        // A kill in between leaves an empty log.
+        editor.replace(self.slot(Root::Log), HOLE, ROOT_LEVEL);
+        editor.share(self.slot(Root::LogBase), recording.base.root, ROOT_LEVEL);
+        editor.share(self.slot(Root::Log), recording.log.root, ROOT_LEVEL);
+        editor.allocator.trim();
+        drop(editor);
+        self.log_reserved = End::default();
+        self.log_overflowed = recording.was_full;
+        self.open_log();
+    }
+
     fn own_log(&self, offset: u64, len: u64, terms: Terms) -> Result<(), StoreError> {
         if self.tree(Root::Log).owns(offset, len) {
             return Ok(());
@@ -128,11 +166,27 @@ impl Volume {
         written.then_some(()).ok_or(StoreError::Failed)
     }
 
-    /// Makes sure that so many entries with so many pages can be appended.
+    /// Makes sure that so many entries with so many pages can be appended, and a flush after them.
     pub fn reserve_log(&mut self, entries: u64, pages: u64) -> Result<(), StoreError> {
+        if self.pages + self.log_bytes() / PAGE_SIZE + pages > self.limit {
+            return Err(StoreError::NoSpace);
+        }
+        self.reserve_entries(entries + 1, pages, Terms::Strict)
+    }
+
+    /// A write that has been accepted can be flushed, whatever the limits are by then.
+    pub fn reserve_log_flush(&mut self) -> Result<(), StoreError> {
+        self.reserve_entries(1, 0, Terms::Overdraft)
+    }
+
+    fn reserve_entries(
+        &mut self,
+        entries: u64,
+        pages: u64,
+        terms: Terms,
+    ) -> Result<(), StoreError> {
         let end = self.log_end;
-        let taken = self.pages + self.log_bytes() / PAGE_SIZE;
-        if end.entries + entries > MAX_LOG_ENTRIES || taken + pages > self.limit {
+        if end.entries + entries > MAX_LOG_ENTRIES {
             return Err(StoreError::NoSpace);
         }
         let wanted = End {
@@ -144,17 +198,17 @@ impl Volume {
         {
             return Ok(());
         }
-        self.extend_log(wanted)
+        self.extend_log(wanted, terms)
     }
 
     /// Takes the nodes and the pages of entries up to there, which gives room to the end of the last of each.
     #[cold]
-    fn extend_log(&mut self, wanted: End) -> Result<(), StoreError> {
+    fn extend_log(&mut self, wanted: End, terms: Terms) -> Result<(), StoreError> {
         let end = self.log_end;
         self.own_log(
             (end.entries + 1) * ENTRY_LEN,
             (wanted.entries - end.entries) * ENTRY_LEN,
-            Terms::Strict,
+            terms,
         )?;
         let mut page = end.data_pages;
         while page < wanted.data_pages {
@@ -198,7 +252,10 @@ impl Volume {
         let mut bytes = [0; KIND_AT];
         let link = entry.covers.unwrap_or(first * PAGE_SIZE);
         LittleEndian::write_u64_into(&[entry.offset, length, link], &mut bytes[..24]);
-        bytes[FLAGS_AT] = (u8::from(entry.fua) * FUA) | (u8::from(entry.atomic) * ATOMIC);
+        bytes[TIME_AT..][..TIME_LEN].copy_from_slice(&next_time().to_le_bytes()[..TIME_LEN]);
+        bytes[FLAGS_AT] = (u8::from(entry.fua) * FUA)
+            | (u8::from(entry.atomic) * ATOMIC)
+            | entry.in_flight.min(u8::MAX >> IN_FLIGHT_SHIFT) << IN_FLIGHT_SHIFT;
         let place = ((self.log_end.entries + 1) * ENTRY_LEN) as usize;
         let page = self.tree(Root::Log).page(place as u64 / PAGE_SIZE);
         assert_ne!(page, HOLE, "the entry is reserved");
@@ -228,6 +285,7 @@ impl Volume {
             base: self.frozen(base.root, 0, size),
             log: self.frozen(log.root, 0, 0),
             len: self.log_end.entries,
+            taken: next_time(),
         }
     }
 }

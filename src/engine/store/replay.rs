@@ -3,23 +3,26 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 
+use rangemap::RangeSet;
 use scsi::StoreError;
 
 use super::PAGE_SIZE;
 use super::budget::Terms;
 use super::edit::Editor;
-use super::log::read_entry;
+use super::log::{read_entry, read_time};
 use super::mapping::ZEROS;
 use super::snapshot::Frozen;
 use super::tree::{ROOT_LEVEL, span, touched};
 use super::volume::split_at_pages;
-use crate::api::{LogEntry, LogKind, Point};
+use crate::api::{EntryDetail, LogEntry, LogKind, Point};
 
 pub struct Recording {
     pub base: Frozen,
     pub(super) log: Frozen,
     pub len: u64,
     pub was_full: bool,
+    /// A time after that of its last entry.
+    pub(super) taken: u64,
 }
 
 impl Frozen {
@@ -43,6 +46,53 @@ impl Recording {
             .contains(&number)
             .then(|| read_entry(self.log.tree(), number));
         Some(found??.0)
+    }
+
+    /// Some of the bytes that an entry has written, from this offset of the disk on.
+    pub fn read(&self, entry: &LogEntry, offset: u64, bytes: &mut [u8]) {
+        let log = self.log.tree();
+        match read_entry(log, entry.number).filter(|_| entry.kind == LogKind::Write) {
+            Some((_, link)) => log.read(
+                link + (offset - entry.offset / PAGE_SIZE * PAGE_SIZE),
+                bytes,
+            ),
+            None => bytes.fill(0),
+        }
+    }
+
+    fn matches_base(&self, entry: &LogEntry) -> bool {
+        let (Range { mut start, end }, mut old, mut new) = (entry.bytes(), ZEROS, ZEROS);
+        while start < end {
+            let extent = self.base.extent(start, end - start);
+            if entry.kind != LogKind::Write && !extent.mapped {
+                start += extent.len;
+                continue;
+            }
+            let len = PAGE_SIZE.min(end - start) as usize;
+            self.base.read(start, &mut old[..len]);
+            self.read(entry, start, &mut new[..len]);
+            if old[..len] != new[..len] {
+                return false;
+            }
+            start += len as u64;
+        }
+        true
+    }
+
+    /// None if the log is damaged.
+    pub fn details(&self) -> Option<Vec<EntryDetail>> {
+        let mut changed = RangeSet::new();
+        let detail = |number| {
+            let entry = self.entry(number)?;
+            let (bytes, has_bytes) = (entry.bytes(), entry.length > 0);
+            let is_redundant = has_bytes && !changed.overlaps(&bytes) && self.matches_base(&entry);
+            if has_bytes && !is_redundant {
+                changed.insert(bytes);
+            }
+            let time = read_time(self.log.tree(), number, self.taken);
+            Some(EntryDetail { time, is_redundant })
+        };
+        (1..=self.len).map(detail).collect()
     }
 
     /// Applies some bytes of an entry whose first page is at `link` in the log.

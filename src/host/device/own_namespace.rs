@@ -1,82 +1,57 @@
-//! A mount namespace for one thread and the processes that it starts.
+//! A mount namespace for this process and those that it starts.
 
-use std::cell::Cell;
 use std::fs;
-use std::time::Duration;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use nix::mount::{MsFlags, mount, umount};
 use nix::sched::{CloneFlags, unshare};
 
 use crate::host::device::block::BlockDevice;
 use crate::host::device::usage::Usage;
-use crate::host::files::{entries, file_name};
-use crate::host::process::{Process, Role};
 
-const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Each may have started another while it was being killed.
-const MOST_ROUNDS: usize = 100;
+static HAS_ENTERED: AtomicBool = AtomicBool::new(false);
 
-thread_local! {
-    static HAS_ENTERED: Cell<bool> = const { Cell::new(false) };
-}
-
-/// What the thread mounts or opens from now on shows nowhere else, so it must hand no open file to another thread.
+/// What it mounts from now on shows nowhere else. This process has one thread.
 pub fn enter() -> Result<()> {
-    // With shared descriptors, another thread's child would keep our claim on a device until it had run exec.
-    // This needs no privilege, so it holds even where the namespace is refused.
-    unshare(CloneFlags::CLONE_FILES)?;
     unshare(CloneFlags::CLONE_NEWNS)?;
-    HAS_ENTERED.set(true);
-    Ok(mount(
-        None::<&str>,
-        "/",
-        None::<&str>,
-        MsFlags::MS_REC | MsFlags::MS_SLAVE,
-        None::<&str>,
-    )?)
-}
-
-/// Unmounts a device and its partitions in the namespace that this thread has made.
-pub fn unmount(device: &BlockDevice) -> Result<()> {
-    if HAS_ENTERED.get() {
-        for point in Usage::now().mount_points(&device.with_partitions()) {
-            umount(point).with_context(|| format!("cannot unmount {}", point.display()))?;
-        }
-    }
+    let flags = MsFlags::MS_REC | MsFlags::MS_SLAVE;
+    mount(None::<&str>, "/", None::<&str>, flags, None::<&str>)?;
+    HAS_ENTERED.store(true, Relaxed);
     Ok(())
 }
 
-/// Ends the processes in the namespace that this thread has made. It spares a daemon, which serves others too.
-pub fn kill_others() {
-    let Some(ours) = fs::read_link("/proc/thread-self/ns/mnt")
-        .ok()
-        .filter(|_| HAS_ENTERED.get())
-    else {
-        return;
-    };
-    for _ in 0..MOST_ROUNDS {
-        let members = entries("/proc").into_iter().filter_map(|folder| {
-            let pid = file_name(&folder)
-                .parse()
-                .ok()
-                .filter(|&pid| pid != std::process::id() as i32)?;
-            let is_member =
-                || fs::read_link(folder.join("ns/mnt")).is_ok_and(|theirs| theirs == ours);
-            // The second look makes sure that the pid has not passed to another process.
-            is_member()
-                .then(|| Process::with_pid(pid))?
-                .filter(|_| is_member())
-        });
-        let killed: Vec<_> = members
-            .filter(|process| process.role() != Some(Role::Daemon) && process.kill())
-            .collect();
-        if killed.is_empty()
-            || !killed
-                .iter()
-                .all(|process| process.ends_within(EXIT_TIMEOUT))
-        {
-            return;
+/// Whether it is on another filesystem than its parent, or on one that no longer answers.
+pub fn is_mount_point(folder: &Path) -> bool {
+    let device = |path: &Path| fs::metadata(path).ok().map(|folder| folder.dev());
+    device(folder) != folder.parent().and_then(device)
+}
+
+/// Unmounts what is at or under these folders, and what is mounted from these devices, in the namespace that this
+/// process has made. It waits for a mount that a dying process still holds.
+pub fn unmount(folders: &[PathBuf], devices: &[BlockDevice], timeout: Duration) -> Result<()> {
+    if !HAS_ENTERED.load(Relaxed) {
+        return Ok(());
+    }
+    let (usage, began) = (Usage::now(), Instant::now());
+    let layers: Vec<_> = devices.iter().flat_map(BlockDevice::stack).collect();
+    for point in usage.mount_points_of(&layers, folders) {
+        loop {
+            match umount(point) {
+                Err(Errno::EBUSY) if began.elapsed() < timeout => {
+                    std::thread::sleep(Duration::from_millis(20))
+                }
+                outcome => {
+                    break outcome
+                        .with_context(|| format!("cannot unmount {}", point.display()))?;
+                }
+            }
         }
     }
+    Ok(())
 }

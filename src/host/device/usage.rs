@@ -41,12 +41,16 @@ impl Usage {
 
     /// The latest first.
     pub fn mount_points(&self, devices: &[BlockDevice]) -> Vec<&Path> {
+        self.mount_points_of(devices, &[])
+    }
+
+    /// Also those at or under these folders, whatever is mounted there.
+    pub fn mount_points_of(&self, devices: &[BlockDevice], folders: &[PathBuf]) -> Vec<&Path> {
         let numbers: Vec<_> = devices.iter().filter_map(BlockDevice::number).collect();
-        let ours = self
-            .mounts
-            .iter()
-            .rev()
-            .filter(|(number, _)| number.is_some_and(|number| numbers.contains(&number)));
+        let ours = self.mounts.iter().rev().filter(|(number, point)| {
+            number.is_some_and(|number| numbers.contains(&number))
+                || folders.iter().any(|folder| point.starts_with(folder))
+        });
         ours.map(|(_, point)| point.as_path()).collect()
     }
 

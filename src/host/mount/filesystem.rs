@@ -9,13 +9,17 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use fiemap::{Fiemap, FiemapExtentFlags};
+use nix::mount::MsFlags;
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, XFS_SUPER_MAGIC, fstatfs};
+use serde::{Deserialize, Serialize};
 
 use crate::host::files::entries;
 use crate::host::machine::kernel_version;
 use crate::host::modules::system_tool;
 use crate::host::sys;
 
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Filesystem {
     Ext4,
     Xfs,
@@ -39,7 +43,7 @@ fn run(command: &mut Command, package: &str) -> Result<()> {
 }
 
 impl Filesystem {
-    fn name(self) -> String {
+    pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
 
@@ -63,6 +67,19 @@ impl Filesystem {
         if self == Filesystem::None {
             return Ok(());
         }
+        // Clones have one UUID.
+        let own = (self == Filesystem::Xfs).then_some("nouuid");
+        if options.is_none() {
+            let mounted = nix::mount::mount(
+                Some(device),
+                point,
+                Some(&*self.name()),
+                MsFlags::empty(),
+                own,
+            );
+            return mounted.with_context(|| format!("cannot mount {device} as {}", self.name()));
+        }
+        // It knows which options are flags.
         let mut mount = system_tool("mount");
         mount.args([
             "--no-mtab",
@@ -72,32 +89,10 @@ impl Filesystem {
             "-t",
             &self.name(),
         ]);
-        // Clones have one UUID.
-        for option in options
-            .into_iter()
-            .chain((self == Filesystem::Xfs).then_some("nouuid"))
-        {
+        for option in options.into_iter().chain(own) {
             mount.args(["-o", option]);
         }
         run(mount.arg(device).arg(point), "mount")
-    }
-
-    /// Commits the metadata and writes back no delayed data, as the filesystem's own timer would.
-    pub fn commit_journal(self, point: &Path) -> Result<()> {
-        let root = || File::open(point);
-        let committed = match self {
-            // The fsync of a folder commits all of ext4's running transaction.
-            Filesystem::Ext4 => root()?.sync_all(),
-            // xfs forces its log only as far as the folder's last change, so the folder gets one.
-            Filesystem::Xfs => {
-                let root = root()?;
-                let unchanged = FileTimes::new().set_modified(root.metadata()?.modified()?);
-                root.set_times(unchanged).and_then(|()| root.sync_all())
-            }
-            Filesystem::Btrfs => Ok(sys::commit_btrfs(&root()?)?),
-            Filesystem::None => Ok(()),
-        };
-        committed.context("cannot commit the filesystem's journal")
     }
 
     /// An older btrfs remembers a device, and refuses an earlier state of it on another.
@@ -113,6 +108,24 @@ impl Filesystem {
     pub fn maps_files_to_the_device(self) -> bool {
         matches!(self, Filesystem::Ext4 | Filesystem::Xfs)
     }
+}
+
+/// Commits the metadata and writes back no delayed data, as the filesystem's own timer would.
+pub fn commit_journal(point: &Path) -> Result<()> {
+    let commit = || {
+        let root = File::open(point)?;
+        match fstatfs(&root)?.filesystem_type() {
+            BTRFS_SUPER_MAGIC => return Ok(sys::commit_btrfs(&root)?),
+            // xfs forces its log only as far as the folder's last change, so the folder gets one.
+            XFS_SUPER_MAGIC => {
+                root.set_times(FileTimes::new().set_accessed(root.metadata()?.accessed()?))?
+            }
+            // The fsync of a folder commits all of ext4's running transaction.
+            _ => {}
+        }
+        root.sync_all()
+    };
+    commit().context("cannot commit the filesystem's journal")
 }
 
 /// All that is on the filesystem at `root`, in one order.

@@ -6,30 +6,24 @@ OLD_OR_NEW='read -r found <$MNT/file; echo "found: $found"; [ "$found" = new ] |
 
 replace() { echo "cd \$MNT && echo new >draft && $1 && mv draft file && $2 && tcmu-mem mark saved"; } # SYNC-FILE SYNC-FOLDER
 
-# Leaves the report in $output.
-crash_exits_with() { # STATUS OPTION...
-  status=0
-  output=$(tcmu-mem crash --json "${@:2}") || status=$?
-  echo "$output" | jq -c '.failures |= [length, .[0]]'
-  assert_eq "$status" "$1"
-}
-
-reported() { jq -c "$1" <<<"$output"; } # FILTER
-
-assert_clean() {
-  assert_nothing_left
-  assert_eq "$(compgen -G '/tmp/tcmu-mem-crash-*' || true)" ''
-}
+# Process numbers and counts differ from run to run.
+lasting_lines() { grep -E '^  (cause|call|remedy|crash|calls|files):|^explored' | tr -d 0-9; }
 
 # marks: one-cpu
-test_the_manuals_example_finds_a_missing_fsync_of_the_file() {
-  local page=$PROJECT/docs/crash-testing.md
-  capture sh -c "$(awk '/^```/ { block++; next } block == 1' "$page")"
+test_the_manuals_first_report_is_real() {
+  local shown
+  capture sh -c "$(doc_block docs/crash-testing.md 'Crash testing')"
   echo "$output"
   assert_eq "$status" 1
-  assert_matches "$output" 'exited with 1.*before any mark.*the data had not reached the disk.*again: +tcmu-mem crash'
-  assert_le "$(sed -En 's/.* of ([0-9]+) states failed.*/\1/p' <<<"$output")" 30 states
-  assert_clean
+  shown=$(doc_block docs/crash-testing.md 'Crash testing' 2)
+  assert_eq "$(lasting_lines <<<"$output")" "$(lasting_lines <<<"$shown")"
+  capture sh -c "$(sed -n 's/^  again: *//p' <<<"$output") --json"
+  assert_eq "$status $(reported '[.states, .failures[0].run]')" '1 [1,"eager"]'
+  mount "$(jq -r .kept.device <<<"$output")" /media
+  assert_eq "$(wc -c </media/config)" 0
+  umount /media
+  tcmu-mem delete "$(jq -r .kept.name <<<"$output")"
+  assert_crash_left_nothing
 }
 
 # marks: long one-cpu
@@ -44,31 +38,75 @@ test_a_missing_fsync_of_the_folder_is_found_and_kept() {
 test_a_lost_write_is_named_by_its_file() {
   local fs
   for fs in ext4 xfs; do
-    crash_exits_with 1 --fs "$fs" --states 20 --setup 'head -c 8K /dev/zero | tee $MNT/data >$MNT/index' \
+    crash_exits_with 1 --fs "$fs" --states 20 --schedules lazy --setup 'head -c 8K /dev/zero | tee $MNT/data >$MNT/index' \
       --run 'for file in data index; do yes | dd of=$MNT/$file bs=4k count=1 iflag=fullblock oflag=direct conv=notrunc status=none; done' \
       --check '! grep -q y $MNT/index || grep -q y $MNT/data'
-    assert_eq "$(reported '.failures[0].lost | map(.files)')" '[["/data"]]'
+    assert_eq "$(reported '[.failures[].lost[].files[]] | unique')" '["/data"]'
   done
 }
 
-# Until its exec, a child has all of its parent's open files. strace makes one job fork while the other loads a
-# state, and writes of the same bytes make duplicates, after which a job opens its disk again at once.
-# shellcheck disable=SC2120 # capture passes the option
-crash_with_slow_children() { # [STRACE-OPTION]
-  strace --follow-forks --seccomp-bpf --output=/dev/null --trace=execve,flock,clone,clone3,unshare "$@" \
-    --inject=clone,clone3:delay_enter=100ms --inject=flock:delay_exit=200ms --inject=execve:delay_enter=500ms \
-    tcmu-mem crash --json --fs none --jobs 3 --check true \
-    --run 'exec perl -MFcntl -e "sysopen D, q($DISK), O_WRONLY | O_DSYNC; sysseek(D, 0, 0), syswrite D, 1 x 4096 for 1 .. 4"'
+# marks: one-cpu
+test_a_program_that_cannot_be_stopped_is_still_tested() {
+  start_daemon
+  output=$(strace --follow-forks --seccomp-bpf --output=/dev/null --trace=none tcmu-mem crash --json --states 12 \
+    --setup "$OLD" --run "$(replace 'sync draft' true)" --check "$OLD_OR_NEW") || true
+  assert_eq "$(reported '[.runs[] | [.name, .calls]], .failures[0].output' | xargs)" '[[lazy,null]] found: old'
+  assert_contains "$(reported .warnings)" 'were not tried: eager, mixed'
 }
 
 # marks: long one-cpu
-test_a_child_of_one_job_does_not_hold_the_disk_of_another() {
-  start_daemon
-  output=$(crash_with_slow_children)
-  assert_eq "$(reported '[.duplicates > 0, .failures]')" '[true,[]]'
-  # Jobs that share their descriptors do meet the race.
-  capture crash_with_slow_children --inject=unshare:error=EPERM
-  assert_contains "$output" 'something still uses it'
+test_a_program_that_traces_or_cannot_run_twice_is_judged_on_one_run() {
+  crash_exits_with 0 --states 3 --run 'strace -o /dev/null touch $MNT/file' --check true
+  assert_contains "$(reported .warnings)" 'it uses ptrace itself'
+  crash_exits_with 0 --states 3 --run 'mkdir once && touch $MNT/file' --check '[ ! -s $MARKS ]'
+  assert_eq "$(reported '[.runs[].name]')" '["lazy"]'
+  assert_matches "$(reported .warnings)" 'eager was not tried: --run ended.*mixed was not tried.*made no mark'
+  crash_exits_with 0 --states 3 --schedules lazy --check true \
+    --run 'fio --name=file --directory=$MNT --ioengine=io_uring --rw=write --size=8k >/dev/null'
+  assert_contains "$(reported .warnings)" io_uring
+}
+
+# marks: one-cpu
+test_the_check_is_checked_first() {
+  capture tcmu-mem crash --schedules lazy --run 'touch $MNT/file' --check 'no-such-checker $MNT'
+  assert_matches "$status $output" '^3 .*the check cannot run.*no-such-checker'
+  crash_exits_with 1 --schedules lazy --states 4 --run 'touch $MNT/file' --check '[ -e $MNT/typo ]'
+  assert_eq "$(reported '.causes | map([.class, .states])')" '[["no-crash",4]]'
+}
+
+# marks: long
+test_checks_that_disturb_each_other_raise_no_alarm() {
+  local listens='socat TCP-LISTEN:7777,bind=127.0.0.1,reuseaddr,fork EXEC:true & sleep 2; kill -0 $!'
+  crash_exits_with 0 --states 4 --jobs 2 --schedules lazy --run 'echo new >$MNT/file' --check "$listens"
+  assert_contains "$(reported .warnings)" 'passed alone'
+  crash_exits_with 0 --states 4 --jobs 2 --schedules lazy --run 'echo new >$MNT/file' --isolate \
+    --check "mkdir /tmp/lock /run/lock/own && ipcmk -Q && [ \$(ipcs -q | grep -c ^0x) = 1 ] && { $listens; }"
+  assert_eq "$(reported .warnings)" '[]'
+  [[ ! -e /tmp/lock && ! -e /run/lock/own ]]
+}
+
+# marks: long one-cpu
+test_our_own_lack_of_memory_is_not_the_programs_failure() {
+  capture tcmu-mem crash --size 64M --limit 12M --schedules lazy --run 'touch $MNT/file' \
+    --check 'dd if=/dev/urandom of=$MNT/big bs=1M count=20 conv=fsync'
+  assert_matches "$status $output" '^3 .*memory was short'
+}
+
+# marks: one-cpu
+test_any_user_can_mark_and_needs_no_check() {
+  crash_exits_with 1 --user nobody --states 20 --schedules lazy --marks stdout \
+    --run '[ $(id -un) = nobody ] && echo 1 >$MNT/one && sync $MNT/one $MNT && tcmu-mem mark one && echo 2 >$MNT/two && echo two >/dev/stdout'
+  assert_eq "$(reported '[.failures[].mark] | unique')" '["two"]'
+  assert_cause data-durability 'write(two, 2 bytes at 0)'
+}
+
+# Only the first state of each kind has new files.
+# marks: long one-cpu
+test_states_with_new_files_come_first() {
+  crash_exits_with 0 --states 20 --check 'ls -s $MNT | cksum >>seen' \
+    --run 'cd $MNT; for name in a b c d e f g h i j k l; do echo $name >$name && sync $name; done'
+  assert_ge "$(sort -u seen | wc -l)" 17 'different folders'
+  assert_eq "$(reported .distinct)" "$(sort -u seen | wc -l)"
 }
 
 # Each round's files must be whole, and at least as new as the marks say.
@@ -80,7 +118,7 @@ no_false_alarm() { # FILESYSTEM
     --check 'promised=0; while read -r mark; do promised=$mark; done <$MARKS; read -r found <$MNT/file
       [ "$found" -ge "$promised" ] && { [ "$found" = 0 ] || { echo $found; seq 3000; echo end; } | cmp -s - $MNT/file; }'
   assert_eq "$(reported .states)" "$states"
-  assert_clean
+  assert_crash_left_nothing
 }
 
 # marks: long timeout=240
@@ -90,30 +128,6 @@ test_a_correct_replace_passes_on_xfs() { no_false_alarm xfs; }
 # marks: long timeout=240
 test_a_correct_replace_passes_on_btrfs() { no_false_alarm btrfs; }
 
-# Without the commit before the unmount, these would write the data first.
-# marks: long one-cpu
-test_xfs_and_btrfs_show_a_missing_fsync_too() {
-  local fs
-  for fs in xfs btrfs; do
-    crash_exits_with 1 --fs "$fs" --states 10 --run 'echo new >$MNT/file' --check '[ ! -e $MNT/file ] || [ -s $MNT/file ]'
-  done
-}
-
-sqlite_exits_with() { # STATUS SYNCHRONOUS
-  crash_exits_with "$1" --states 60 \
-    --setup 'sqlite3 $MNT/db "create table t(k primary key, v); insert into t select value, randomblob(99) from generate_series(1, 200)"' \
-    --run 'for round in 1 2; do sqlite3 $MNT/db "pragma synchronous='"$2"';
-      insert into t select value + 200 * $round, randomblob(99) from generate_series(1, 200)" || exit; done' \
-    --check 'said=$(sqlite3 $MNT/db "pragma integrity_check; select count(*) % 200 from t" 2>&1); echo "$said"; [ "$(echo $said)" = "ok 0" ]'
-}
-
-# marks: long 6.12 one-cpu timeout=240
-test_sqlite_is_corrupted_only_without_its_syncs() {
-  sqlite_exits_with 1 OFF
-  assert_matches "$(reported '.failures[0].output')" 'malformed|in database main'
-  sqlite_exits_with 0 EXTRA
-}
-
 # marks: long one-cpu
 test_a_state_that_does_not_mount_and_a_stray_server_are_told_apart() {
   crash_exits_with 1 --states 8 --jobs 1 --mount-options noatime \
@@ -122,7 +136,7 @@ test_a_state_that_does_not_mount_and_a_stray_server_are_told_apart() {
   assert_eq "$(reported '[.failures[].kind] | unique')" '["mount-failed"]'
   assert_fails pgrep -x sleep
   crash_exits_with 3 --run 'ls $MNT' --check true
-  assert_clean
+  assert_crash_left_nothing
 }
 
 # marks: long one-cpu

@@ -1,22 +1,24 @@
 //! The states that a crash can leave, likeliest first.
 //!
-//! Between two flushes, FUA writes or marks, the later a crash comes the more states it can leave, and they
-//! include those of an earlier one. So only the last moment of each such window is needed.
+//! Until a flush or a FUA write is known to have completed, or a mark is made, the later a crash comes the more
+//! states it can leave, and they include those of an earlier one. So only the last moment of each such window is
+//! needed.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::api::{Log, LogEntry, Lost, Point};
+use super::timeline::{Entry, Timeline};
+use crate::api::{LogKind, Lost, Point};
 
 /// A window with at most this many physical blocks at stake gets every subset of them.
 pub const EXHAUSTIVE_BLOCKS: u64 = 8;
 
-struct Window {
+struct Window<'a> {
     at: u64,
-    /// The writes that no flush has covered, as a range of `States::cached`.
-    pending: Range<usize>,
-    /// Its last entry is a FUA write, which may be under way.
-    ends_in_fua: bool,
+    /// For each disk, the writes of its cache that no flush has covered.
+    cached: Vec<Range<usize>>,
+    /// The FUA writes that may be under way.
+    fua: Vec<&'a Entry>,
     follows_mark: bool,
 }
 
@@ -34,18 +36,25 @@ enum Crash {
     Blocks(usize),
 }
 
-pub struct States<'a> {
-    log: &'a Log,
-    seed: u64,
-    /// The writes without FUA.
-    cached: Vec<&'a LogEntry>,
+/// One disk's writes without FUA.
+#[derive(Clone)]
+struct Cache<'a> {
+    writes: Vec<&'a Entry>,
     /// The blocks of so many of them, and how many of those have several.
     sums: Vec<(u64, usize)>,
-    windows: Vec<Window>,
+    flushed: usize,
+}
+
+pub struct States<'a> {
+    log: &'a Timeline,
+    seed: u64,
+    caches: Vec<Cache<'a>>,
+    /// In the order in which they are tried.
+    windows: Vec<Window<'a>>,
 }
 
 /// Each number below `count`, from the last, such that any first few are spread evenly.
-fn spread(count: usize) -> impl Iterator<Item = usize> {
+pub fn spread(count: usize) -> impl Iterator<Item = usize> {
     let all = count.next_power_of_two();
     let reversed = move |index: usize| {
         index
@@ -57,7 +66,9 @@ fn spread(count: usize) -> impl Iterator<Item = usize> {
 }
 
 /// One item of each in turn. It begins a source only when that has its first turn.
-fn in_turns<I: Iterator>(sources: impl IntoIterator<Item = I>) -> impl Iterator<Item = I::Item> {
+pub fn in_turns<I: Iterator>(
+    sources: impl IntoIterator<Item = I>,
+) -> impl Iterator<Item = I::Item> {
     let (mut sources, mut begun) = (sources.into_iter().fuse(), VecDeque::new());
     std::iter::from_fn(move || {
         loop {
@@ -71,7 +82,7 @@ fn in_turns<I: Iterator>(sources: impl IntoIterator<Item = I>) -> impl Iterator<
 }
 
 /// The physical blocks that a write touches, numbered from one that starts before the disk does.
-fn blocks_of(log: &Log, write: &LogEntry) -> Range<u64> {
+fn blocks_of(log: &Timeline, write: &Entry) -> Range<u64> {
     let shift = log.physical - log.alignment % log.physical;
     let first = (write.offset + shift) / log.physical;
     first..if write.atomic {
@@ -81,22 +92,15 @@ fn blocks_of(log: &Log, write: &LogEntry) -> Range<u64> {
     }
 }
 
-fn count_blocks(log: &Log, write: &LogEntry) -> u64 {
+fn count_blocks(log: &Timeline, write: &Entry) -> u64 {
     let blocks = blocks_of(log, write);
     blocks.end - blocks.start
 }
 
-fn whole(write: &&LogEntry) -> Lost {
-    Lost {
-        entry: write.number,
-        part: None,
-    }
-}
-
 /// Some of a write's blocks, counted from its first.
-fn part(log: &Log, write: &LogEntry, blocks: Range<u64>) -> Lost {
+fn part(log: &Timeline, write: &Entry, blocks: Range<u64>) -> Lost {
     if blocks == (0..count_blocks(log, write)) {
-        return whole(&write);
+        return write.lost_whole();
     }
     let (first, shift) = (
         blocks_of(log, write).start,
@@ -114,59 +118,86 @@ fn part(log: &Log, write: &LogEntry, blocks: Range<u64>) -> Lost {
 }
 
 impl<'a> States<'a> {
-    pub fn new(log: &'a Log, seed: u64) -> States<'a> {
-        let (mut cached, mut windows) = (Vec::<&LogEntry>::new(), Vec::new());
-        let (mut sums, mut durable, mut follows_mark) = (vec![(0, 0)], 0, false);
+    /// Of the crashes after the entry `first`. The windows whose last entry `is_rare` get every other turn.
+    pub fn new(log: &'a Timeline, first: u64, seed: u64, is_rare: impl Fn(u64) -> bool) -> Self {
+        let empty = Cache {
+            writes: Vec::new(),
+            sums: vec![(0, 0)],
+            flushed: 0,
+        };
+        let (mut caches, mut windows) = (vec![empty; log.disks], Vec::new());
+        // Flushes and FUA writes that are not known to have completed.
+        let mut under_way = VecDeque::<&Entry>::new();
+        let (mut at, mut follows_mark) = (0, false);
         for entry in log.entries.iter().map(Some).chain([None]) {
-            if let Some(write) = entry.filter(|entry| entry.changes_data() && !entry.fua) {
-                let ((blocks, tearable), own) = (sums[cached.len()], count_blocks(log, write));
-                sums.push((blocks + own, tearable + usize::from(own > 1)));
-                cached.push(write);
+            let after = entry.map_or(u64::MAX, |entry| entry.after);
+            let completed = under_way.partition_point(|earlier| earlier.number <= after);
+            let is_mark = entry.is_some_and(|entry| entry.kind == LogKind::Mark);
+            if completed > 0 || is_mark || entry.is_none() {
+                if entry.is_none_or(|entry| entry.number > first) {
+                    let cached = |cache: &Cache| cache.flushed..cache.writes.len();
+                    let fua = under_way.iter().filter(|entry| entry.changes_data());
+                    windows.push(Some(Window {
+                        at,
+                        cached: caches.iter().map(cached).collect(),
+                        fua: fua.copied().collect(),
+                        follows_mark,
+                    }));
+                }
+                follows_mark = is_mark;
+            }
+            for flush in under_way.drain(..completed) {
+                let cache = &mut caches[flush.disk];
+                if flush.kind == LogKind::Flush {
+                    let covered = |write: &&Entry| write.number <= flush.after;
+                    cache.flushed = cache.flushed.max(cache.writes.partition_point(covered));
+                }
+            }
+            let Some(entry) = entry else { break };
+            if entry.kind != LogKind::Flush {
+                at = entry.number;
+            }
+            if is_mark || entry.is_redundant {
                 continue;
             }
-            let ends_in_fua = entry.is_some_and(LogEntry::changes_data);
-            windows.push(Window {
-                at: entry.map_or(log.entries.len() as u64, |entry| {
-                    entry.number - u64::from(!ends_in_fua)
-                }),
-                pending: durable..cached.len(),
-                ends_in_fua,
-                follows_mark,
-            });
-            follows_mark = entry.is_some_and(|entry| entry.text.is_some());
-            if let Some(last) = entry.and_then(|entry| entry.covers) {
-                durable = durable.max(cached.partition_point(|write| write.number <= last));
+            if entry.kind == LogKind::Flush || entry.fua {
+                under_way.push_back(entry);
+            } else {
+                let (cache, own) = (&mut caches[entry.disk], count_blocks(log, entry));
+                let (blocks, tearable) = cache.sums[cache.writes.len()];
+                cache
+                    .sums
+                    .push((blocks + own, tearable + usize::from(own > 1)));
+                cache.writes.push(entry);
             }
         }
+        let (rare, usual): (Vec<_>, Vec<_>) = spread(windows.len())
+            .filter_map(|index| windows[index].take())
+            .partition(|window| is_rare(window.at));
         States {
             log,
             seed,
-            cached,
-            sums,
-            windows,
+            caches,
+            windows: in_turns([rare.into_iter(), usual.into_iter()]).collect(),
         }
-    }
-
-    fn fua_of(&self, window: &Window) -> Option<&'a LogEntry> {
-        window
-            .ends_in_fua
-            .then(|| &self.log.entries[window.at as usize - 1])
     }
 
     /// The writes at stake, their blocks, and how many of them can tear.
     fn stakes(&self, window: &Window) -> (usize, u64, usize) {
-        let (before, after) = (
-            self.sums[window.pending.start],
-            self.sums[window.pending.end],
-        );
-        let fua = self
-            .fua_of(window)
-            .map_or(0, |write| count_blocks(self.log, write));
-        (
-            window.pending.len() + usize::from(window.ends_in_fua),
-            after.0 - before.0 + fua,
-            after.1 - before.1 + usize::from(fua > 1),
-        )
+        let cached = self
+            .caches
+            .iter()
+            .zip(&window.cached)
+            .map(|(cache, range)| {
+                let (before, after) = (cache.sums[range.start], cache.sums[range.end]);
+                (range.len(), after.0 - before.0, after.1 - before.1)
+            });
+        let fua = window.fua.iter().map(|write| count_blocks(self.log, write));
+        cached
+            .chain(fua.map(|blocks| (1, blocks, usize::from(blocks > 1))))
+            .fold((0, 0, 0), |sum, one| {
+                (sum.0 + one.0, sum.1 + one.1, sum.2 + one.2)
+            })
     }
 
     /// The kinds of crash that keep some of a window's writes and lose others, and how many each has.
@@ -187,13 +218,16 @@ impl<'a> States<'a> {
         ]
     }
 
-    fn lose(&self, window: &Window, crash: Crash) -> Vec<Lost> {
+    fn lose(&self, window: &Window<'a>, crash: Crash) -> Vec<Lost> {
         let log = self.log;
-        let writes: Vec<_> = self.cached[window.pending.clone()]
-            .iter()
+        let cached = self.caches.iter().zip(&window.cached);
+        let mut writes: Vec<&Entry> = cached
+            .flat_map(|(cache, range)| &cache.writes[range.clone()])
+            .chain(&window.fua)
             .copied()
-            .chain(self.fua_of(window))
             .collect();
+        writes.sort_by_key(|write| write.number);
+        let whole = |write: &&Entry| write.lost_whole();
         let tearable = |index: usize| {
             let mut all = (0..writes.len()).filter(|&place| count_blocks(log, writes[place]) > 1);
             let place = all.nth(index).expect("they have been counted");
@@ -256,56 +290,31 @@ impl<'a> States<'a> {
     }
 
     /// Three kinds take turns, each spread over the whole run: a mark with only what was durable then, a
-    /// window with none or all of its writes, and a window with some of them.
-    pub fn points(&self) -> impl Iterator<Item = Point> + Send {
-        let windows = || spread(self.windows.len()).map(|index| &self.windows[index]);
+    /// window with none or all of its writes, and a window with some of them. The second has `whole_turns`.
+    pub fn points(&self, whole_turns: usize) -> impl Iterator<Item = Point> {
+        let windows = || self.windows.iter();
         let marked = windows()
             .filter(|window| window.follows_mark)
-            .map(|window| (window, Crash::Prefix(0)));
+            .map(|window| vec![(window, Crash::Prefix(0))]);
         let none = windows().map(|window| (window, Crash::Prefix(0)));
         let all = windows()
             .filter(|window| self.stakes(window).0 > 0)
             .map(|window| (window, Crash::Prefix(usize::MAX)));
+        let mut whole = none.chain(all);
+        let whole = std::iter::from_fn(move || {
+            Some(Vec::from_iter(whole.by_ref().take(whole_turns))).filter(|some| !some.is_empty())
+        });
         let reordered = in_turns(windows().map(|window| {
             let kinds = self
                 .reorderings(window)
                 .map(|(crash, count)| spread(count).map(crash));
-            in_turns(kinds).map(move |crash| (window, crash))
+            in_turns(kinds).map(move |crash| vec![(window, crash)])
         }));
-        let kinds: [Box<dyn Iterator<Item = _> + Send>; 3] = [
-            Box::new(marked),
-            Box::new(none.chain(all)),
-            Box::new(reordered),
-        ];
-        in_turns(kinds).map(|(window, crash)| Point {
+        let kinds: [Box<dyn Iterator<Item = _>>; 3] =
+            [Box::new(marked), Box::new(whole), Box::new(reordered)];
+        in_turns(kinds).flatten().map(|(window, crash)| Point {
             at: window.at,
             lost: self.lose(window, crash),
         })
     }
-}
-
-/// The first of a point's losses that no disk could have had.
-pub fn impossible_loss<'a>(log: &Log, point: &'a Point) -> Option<&'a Lost> {
-    let entries = &log.entries[..log.entries.len().min(point.at as usize)];
-    let flushed = entries
-        .iter()
-        .filter_map(|entry| entry.covers)
-        .max()
-        .unwrap_or(0);
-    point.lost.iter().find(|lost| {
-        let entry = lost
-            .entry
-            .checked_sub(1)
-            .and_then(|index| entries.get(index as usize));
-        entry.is_none_or(|entry| entry.number <= flushed || entry.fua && entry.number < point.at)
-    })
-}
-
-/// The marks that were made before a crash.
-pub fn marks_before(log: &Log, at: u64) -> Vec<&str> {
-    log.entries
-        .iter()
-        .take(at as usize)
-        .filter_map(|entry| entry.text.as_deref())
-        .collect()
 }
