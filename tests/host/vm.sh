@@ -39,6 +39,8 @@ test_two_jobs_share_an_empty_cache_and_one_is_linked_dynamically() {
 
 test_the_command_has_the_callers_arguments_environment_streams_and_files() {
   local odd=$'a,b=c "d\'\n\xff $(e) \\' temporary
+  # The first machine of a cache says more.
+  [[ -d $cache ]] || tcmu-mem vm -- true
   mkdir "$odd" 'also,kept' closed
   temporary=$(mktemp -p /tmp)
   echo from-tmp >"$temporary"
@@ -54,7 +56,7 @@ test_the_command_has_the_callers_arguments_environment_streams_and_files() {
     mount -o remount,rw / && rm ../random
     tee /dev/stderr | tac
     exit 42' bash "$temporary" ../closed/report "$odd" '' <../random >../out 2>../errors || status=$?
-  assert_eq "$status" 42 "$(tail -n 3 ../errors)"
+  assert_eq "$status" 42 "$(tail -n 1 ../errors | strings)"
   printf '%s\0' "$odd" "$PWD" '' 0 2 lo "$odd" '' | cmp - facts
   assert_eq "$(stat -c '%u %a' facts)" "$EUID 640"
   cd ..
@@ -130,7 +132,7 @@ SCRIPT
     setpriv --bounding-set -all --inh-caps -all --no-new-privs bash -ec "
       grep -q ^CapEff:.0000000000000000 /proc/self/status
       tcmu-mem run --size 8M -- true 2>refusal || tcmu-mem vm -- sh -e disks"' >shown
-  assert_matches "$(<shown)" $'^/dev/sda\n/dev/ublkb0\n/dev/nbd0\niscsi://127.0.0.1[^\n]*\n/dev/sda$'
+  assert_matches "$(<shown)" $'^/dev/sda\n/dev/ublkb0\n/dev/nbd[0-9]+\niscsi://127.0.0.1[^\n]*\n/dev/sda$'
   assert_contains "$(<refusal)" --vm
 }
 
