@@ -50,4 +50,4 @@ pub mod transport;
 pub mod vm;
 
 #[doc(inline)]
-pub use api::{Client, Disk, DiskSpec, Error, ErrorKind, Result, Rule, Via};
+pub use api::{Client, Disk, DiskSpec, Error, ErrorKind, Fs, PowerCycle, Result, Rule, Via};

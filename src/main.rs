@@ -14,6 +14,7 @@ fn help(name: &OsStr, task: &OsStr) -> Result<()> {
     cli::print_errors_as_json();
     match name.to_str() {
         Some(host::Task::NAME) => host::Task::main(task),
+        Some(host::Mounting::NAME) => host::Mounting::main(task),
         Some(host::ForgetPointers::NAME) => host::ForgetPointers::main(task),
         Some(host::lio::LunLink::NAME) => host::lio::LunLink::main(task),
 

@@ -8,13 +8,12 @@ type Test = (&'static str, &'static str);
 /// The page, the heading, and a test for each block under it.
 #[rustfmt::skip]
 const RUN_BY: &[(&str, &str, &[Test])] = &[
-    ("README.md", "tcmu-mem", &[("guest/manual/readme.sh", "test_the_first_screen"), ("host/vm.sh", "test_the_demo_shows_its_disk")]),
+    ("README.md", "tcmu-mem", &[("guest/manual/readme.sh", "test_the_first_screen"), ("host/clients.sh", "README.md tcmu-mem 2"), ("host/vm.sh", "test_the_demo_shows_its_disk")]),
     ("README.md", "Install", &[("guest/manual/package.sh", "README.md Install"), ("guest/manual/git_install.sh", "README.md Install 2")]),
     ("README.md", "A tour", &[("guest/manual/readme.sh", "'A tour'")]),
     ("README.md", "Without root", &[("unprivileged/main.rs", "## Without root")]),
     ("README.md", "A trace", &[("guest/manual/readme.sh", "'A trace'")]),
     ("docs/recipes.md", "A Rust test", &[("guest/manual/rust_example.sh", "dev-dependencies"), ("guest/manual/rust_example.sh", "bad-sector.rs")]),
-    ("docs/recipes.md", "A pytest fixture", &[("guest/manual/recipes.sh", "'A pytest fixture'")]),
     ("docs/recipes.md", "A shell fixture", &[("guest/manual/recipes.sh", "'A shell fixture'")]),
     ("docs/recipes.md", "A CI job", &[("guest/manual/recipes.sh", "'A CI job'")]),
     ("docs/recipes.md", "A CI job in a container", &[("guest/manual/recipes.sh", "'A CI job in a container'")]),
@@ -71,4 +70,13 @@ fn the_rust_recipe_is_what_the_library_documents_and_the_guest_runs() {
             .contains(&recipes[0].1)
     );
     assert_eq!(recipes[1].1, read("docs/examples/bad-sector.rs"));
+}
+
+#[test]
+fn the_examples_of_the_clients_are_the_files_that_are_linted() {
+    let shown = blocks("docs/folders.md");
+    for file in ["python/example/test_sqlite.py", "go/example/bbolt_test.go"] {
+        let text = read(&format!("clients/{file}"));
+        assert!(shown.iter().any(|block| block.1 == text), "{file}");
+    }
 }

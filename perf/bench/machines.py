@@ -22,6 +22,7 @@ TOOLS = {
     "profile": ["perf"],
     "ext4-fsync": ["mkfs.ext4"],
     "life": ["mkfs.ext4"],
+    "power-cycle": ["mkfs.ext4", "dmsetup"],
     "server": ["nbdkit", "nbdcopy", "qemu-nbd"],
     "images": ["zstd"],
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from . import boot, costs, crash, freeing, life, native
+from . import boot, costs, crash, freeing, life, power, native
 from .plan import Cost, Plan
 from .rig import Rig
 
@@ -16,6 +16,7 @@ COSTS: dict[str, tuple[Callable[[Rig, Plan], Iterator[Cost]], str]] = {
     "growth": (freeing.growth, "icount"),
     "crash": (crash.crash_costs, "icount"),
     "life": (life.life, "icount"),
+    "power-cycle": (power.power_cycle, "icount"),
 }
 NATIVE: dict[str, Callable[[native.Host, Plan], Iterator[Cost]]] = {
     "server": native.server,

@@ -10,9 +10,9 @@ use clap::{ArgGroup, Args, Parser, Subcommand, value_parser};
 use super::scsi_debug::ScsiDebug;
 use crate::api::limits::{MAX_NBD_SOCKETS, MAX_PATHS};
 use crate::api::{
-    DiskOrSnapshot, Format, HealthChange, ImageOptions, Keep, Lost, NbdAddress, Options, PathState,
-    Rule, RuleArgs, Settings, TurnedOff, Via, parse_block_size, parse_iqn, parse_mark, parse_name,
-    parse_portal, parse_seconds, parse_size, parse_timeout,
+    DiskOrSnapshot, Format, Fs, HealthChange, ImageOptions, Keep, Lost, NbdAddress, Options,
+    PathState, Rule, RuleArgs, Settings, TurnedOff, Via, parse_block_size, parse_iqn, parse_mark,
+    parse_name, parse_portal, parse_seconds, parse_size, parse_timeout,
 };
 use crate::crash::{Fault, Schedule, Shard};
 use crate::host::Filesystem;
@@ -53,17 +53,19 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a disk, attach it, and print a device for each path
+    /// Make a disk, attach it, and print a device for each path, or with --fs its folder
     #[command(group(ArgGroup::new("contents").args(["size", "from", "scsi_debug"]).multiple(true).required(true)))]
     Create {
         #[arg(value_parser = parse_name)]
         name: String,
         #[command(flatten)]
         disk: DiskArgs,
+        #[command(flatten)]
+        folder: FolderArgs,
         #[arg(long, help = DISK_AS_JSON)]
         json: bool,
     },
-    /// Run a command with throw-away disks in $DISK, $DISKS and $DISK_NAME
+    /// Run a command with throw-away disks in $DISK, $DISKS and $DISK_NAME, and with --fs in $MNT and $MNTS
     #[command(group(ArgGroup::new("contents").args(["size", "from", "clone", "scsi_debug"]).multiple(true).required(true)))]
     Run(RunArgs),
     /// Run a command as root in a throw-away virtual machine that sees this machine's files
@@ -125,6 +127,8 @@ pub enum Command {
         point: PointArgs,
         #[command(flatten)]
         disk: DiskArgs,
+        #[command(flatten)]
+        folder: FolderArgs,
         #[arg(long, help = DISK_AS_JSON)]
         json: bool,
     },
@@ -154,7 +158,7 @@ pub enum Command {
         #[arg(long, help = JSON)]
         json: bool,
     },
-    /// Return a disk that is not mounted to a snapshot
+    /// Return a disk to a snapshot; nothing but its own folder may be mounted
     Rollback(TagArgs),
     /// Write an image of one instant, atomically
     Save {
@@ -205,6 +209,20 @@ pub enum Command {
         /// Cut in place of the Nth write or flush from now, not at once
         #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
         after: Option<u64>,
+    },
+    /// Cut the power, unmount, power on and mount again; several disks lose power at one instant
+    PowerCycle {
+        #[arg(required = true)]
+        name: Vec<String>,
+        /// Which unflushed blocks survive
+        #[arg(long, default_value = "none")]
+        keep: Keep,
+        /// Decides which blocks `--keep random` keeps [default: 0]
+        #[arg(long, value_name = "N")]
+        seed: Option<u64>,
+        /// Kill the processes that use the folder, after the cut
+        #[arg(long)]
+        kill: bool,
     },
     /// Bring a disk back after a power cut, or disarm a cut that has not come
     PowerOn {
@@ -286,6 +304,19 @@ pub struct DiskArgs {
 }
 
 #[derive(Args)]
+pub struct FolderArgs {
+    /// Make this filesystem and mount it; a clone's or an image's is only mounted. The cache is then volatile
+    #[arg(long)]
+    pub fs: Option<Fs>,
+    /// Options for each mount, as mount(8) takes them
+    #[arg(long, value_name = "OPTIONS", requires = "fs")]
+    pub mount_options: Option<String>,
+    /// An empty or missing folder to mount it at [default: a new one under /run]
+    #[arg(long, value_name = "FOLDER", requires = "fs")]
+    pub mount_at: Option<PathBuf>,
+}
+
+#[derive(Args)]
 pub struct TransportArgs {
     /// The transport
     #[arg(long, value_name = "TRANSPORT", default_value = "loop")]
@@ -317,6 +348,8 @@ pub struct TransportArgs {
 pub struct RunArgs {
     #[command(flatten)]
     pub disk: DiskArgs,
+    #[command(flatten)]
+    pub folder: FolderArgs,
     /// Start from a clone of this disk or snapshot
     #[arg(long, value_name = "NAME[@TAG]", value_parser = DiskOrSnapshot::parse, conflicts_with = "from")]
     pub clone: Option<DiskOrSnapshot>,

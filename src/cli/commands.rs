@@ -10,7 +10,7 @@ use super::output::{print_lines, warn};
 use super::scsi_debug::stand_ins;
 use super::status::BadUsage;
 use super::{crash, create, doctor, drive, list, log, manual, parser, run, save, stats, trace};
-use crate::api::{Cut, DiskOrSnapshot, Instance, Keep, Request, Settings, refuse};
+use crate::api::{Cut, DiskOrSnapshot, Instance, Keep, PowerCycle, Request, Settings, refuse};
 use crate::host::BUS_POLICY;
 
 /// Takes the name of what has been removed.
@@ -44,17 +44,25 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
             bus_policy: true, ..
         } => print_lines(BUS_POLICY.lines())?,
         Command::Serve(settings) => (in_process.serve)(&settings)?,
-        Command::Create { name, disk, json } => {
-            create::create_and_print(&disk.describe(name, None)?, disk.disks(), json)?
-        }
+        Command::Create {
+            name,
+            disk,
+            folder,
+            json,
+        } => create::create_and_print(
+            &folder.add_to(disk.describe(name, None)?)?,
+            disk.disks(),
+            json,
+        )?,
         Command::Clone {
             source,
             new,
             point,
             disk,
+            folder,
             json,
         } => {
-            let mut spec = disk.describe(new, Some(source.clone()))?;
+            let mut spec = folder.add_to(disk.describe(new, Some(source.clone()))?)?;
             spec.point = point.find(&source.name)?;
             spec.validate().map_err(BadUsage)?;
             create::create_and_print(&spec, disk.disks(), json)?
@@ -107,19 +115,27 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
             keep,
             seed,
             after,
-        } => {
-            if seed.is_some() && keep != Keep::Random {
-                warn("--seed has no effect without --keep random");
-            }
-            ask(&Request::PowerCut {
-                name,
-                cut: Cut {
-                    keep,
-                    seed: seed.unwrap_or(0),
-                    after,
-                },
-            })?
-        }
+        } => ask(&Request::PowerCut {
+            name,
+            cut: Cut {
+                keep,
+                seed: seed_for(keep, seed),
+                after,
+            },
+        })?,
+        Command::PowerCycle {
+            name,
+            keep,
+            seed,
+            kill,
+        } => ask(&Request::PowerCycle {
+            disks: name.into_iter().map(|name| (name, None)).collect(),
+            how: PowerCycle {
+                keep,
+                seed: seed_for(keep, seed),
+                kill,
+            },
+        })?,
         Command::PowerOn { name, force } => ask(&Request::PowerOn { name, force })?,
         Command::Stats(arguments) => stats::show(&arguments)?,
         Command::Trace(arguments) => trace::record(&arguments)?,
@@ -131,6 +147,13 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
         Command::Manual { folder } => manual::write(parser::definition(), &folder)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn seed_for(keep: Keep, seed: Option<u64>) -> u64 {
+    if seed.is_some() && keep != Keep::Random {
+        warn("--seed has no effect without --keep random");
+    }
+    seed.unwrap_or(0)
 }
 
 fn delete(what: DiskOrSnapshot, force: bool, in_process: &InProcess) -> Result<()> {

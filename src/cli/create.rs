@@ -7,14 +7,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-use super::args::{DiskArgs, TransportArgs};
+use super::args::{DiskArgs, FolderArgs, TransportArgs};
 use super::connect::client;
 use super::list;
 use super::output::{progress_bar, warn};
 use super::status::BadUsage;
 use crate::api::{
-    CHAP_SECRET_VARIABLE, Connection, DiskOrSnapshot, DiskSpec, Error, ErrorKind, IscsiAccess,
-    Origin, Request, Source, Transport, Via, error, parse_serial,
+    CHAP_SECRET_VARIABLE, Connection, DiskOrSnapshot, DiskSpec, Error, ErrorKind, Folder,
+    IscsiAccess, Origin, Request, Source, Transport, Via, error, parse_serial,
 };
 use crate::host::BlockDevice;
 use crate::image::Image;
@@ -102,12 +102,32 @@ impl DiskArgs {
             layout: None,
             point: None,
             faults: self.faults.clone(),
+            folder: Folder::default(),
             owned: false,
         };
         if let Some(scsi_debug) = &self.scsi_debug {
             scsi_debug.complete(&mut spec).map_err(BadUsage)?;
         }
 
+        spec.validate().map_err(BadUsage)?;
+        Ok(spec)
+    }
+}
+
+impl FolderArgs {
+    pub fn add_to(&self, mut spec: DiskSpec) -> Result<DiskSpec> {
+        let at = self
+            .mount_at
+            .as_deref()
+            .map(std::path::absolute)
+            .transpose()
+            .context("bad --mount-at")?;
+        spec.folder = Folder {
+            fs: self.fs,
+            options: self.mount_options.clone(),
+            at,
+        };
+        spec.suit_folder();
         spec.validate().map_err(BadUsage)?;
         Ok(spec)
     }
@@ -136,10 +156,18 @@ pub struct Disks {
     pub names: Vec<String>,
     ids: Vec<Option<String>>,
     pub paths: Vec<String>,
+    pub folders: Vec<String>,
 }
 
 /// With a count over 1, their names end in their numbers.
 pub fn create_each(template: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
+    if count > 1 && template.folder.at.is_some() {
+        return Err(BadUsage(error!(
+            Invalid,
+            "several disks cannot share a folder; leave --mount-at out"
+        ))
+        .into());
+    }
     for number in 1..=count {
         let mut spec = template.clone();
         if count > 1 {
@@ -166,6 +194,10 @@ pub fn create_each(template: &DiskSpec, count: u16, disks: &mut Disks) -> Result
         }
         let name = spec.name.clone();
         let (id, paths) = create(spec)?;
+        let folder = id.as_ref().and_then(|id| template.folder.point(id));
+        disks
+            .folders
+            .extend(folder.map(|folder| folder.display().to_string()));
         disks.ids.push(id);
         disks.names.push(name);
         check_reach(&paths)?;
@@ -186,7 +218,12 @@ pub fn create_and_print(template: &DiskSpec, count: u16, json: bool) -> Result<(
         }
         return Err(error);
     }
-    list::paths(&disks.names, disks.paths, json)
+    let shown = if disks.folders.is_empty() {
+        disks.paths
+    } else {
+        disks.folders
+    };
+    list::paths(&disks.names, shown, json)
 }
 
 /// Returns the disk's id and its paths.

@@ -5,7 +5,7 @@ use scsi::{SelfTest, Tray};
 use super::config::Config;
 use super::fault::Faults;
 use crate::api::Health;
-use crate::host::{FileId, Process};
+use crate::host::{FileId, Mount, Process};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Phase {
@@ -48,6 +48,7 @@ pub struct Metadata {
     pub faults: Faults,
     /// The kernel remembers every other path.
     pub endpoints: Vec<Endpoint>,
+    pub mount: Option<Mount>,
 }
 
 impl Metadata {
@@ -63,6 +64,7 @@ impl Metadata {
             self_tests: Vec::new(),
             faults: Faults::default(),
             endpoints: Vec::new(),
+            mount: None,
         }
     }
 }

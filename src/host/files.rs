@@ -49,7 +49,7 @@ pub fn is_same_file(one: impl AsRef<Path>, other: impl AsRef<Path>) -> bool {
 }
 
 /// Tells a file from a later one of its name: its device, its inode and, as inodes are reused, its birth.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct FileId(pub [u64; 3]);
 
 impl FileId {

@@ -16,6 +16,7 @@ pub use bus::{BUS_POLICY, BUS_POLICY_FILE};
 pub use device::access;
 pub use device::block::BlockDevice;
 pub use device::links::Link;
+pub use device::mounting::{Mount, Mounting, Step};
 pub use device::nodes;
 pub use device::own_namespace;
 pub use device::release::release;

@@ -63,6 +63,8 @@ package_of() { # MANAGER TOOL
     *:qemu-system-x86_64) echo qemu-system-x86 ;;
     apt-get:qemu-system-aarch64) echo qemu-system-arm ;;
     apt-get:aarch64-linux-gnu-gcc) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
+    apt-get:go) echo golang-go ;;
+    dnf:go) echo golang ;;
     apt-get:udevadm) echo udev ;;
     dnf:*/debian-archive-keyring.gpg) echo debian-keyring ;;
     *:*/debian-archive-keyring.gpg) echo debian-archive-keyring ;;

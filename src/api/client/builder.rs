@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use crate::api::error::Result;
+use crate::api::spec::folder::Fs;
 use crate::api::spec::options::{Cache, Options};
 use crate::api::spec::rule::Rule;
 use crate::api::spec::transport::{NbdAddress, Transport, Via};
@@ -56,6 +57,25 @@ impl DiskSpec {
     /// Gives it a write cache, which [`Disk::power_cut`](crate::Disk::power_cut) empties.
     pub fn volatile_cache(mut self) -> DiskSpec {
         self.options.cache = Some(Cache::Volatile);
+        self
+    }
+
+    /// Makes this filesystem and mounts it at [`Disk::mount`](crate::Disk::mount), which needs root. The disk then has
+    /// a write cache. A clone or an image keeps its own filesystem, which is only mounted.
+    pub fn fs(mut self, fs: Fs) -> DiskSpec {
+        self.folder.fs = Some(fs);
+        self
+    }
+
+    /// Options for each mount, as mount(8) takes them.
+    pub fn mount_options(mut self, options: impl Into<String>) -> DiskSpec {
+        self.folder.options = Some(options.into());
+        self
+    }
+
+    /// An empty or missing folder to mount the filesystem at, in place of a new one under `/run`.
+    pub fn mount_at(mut self, folder: impl Into<PathBuf>) -> DiskSpec {
+        self.folder.at = Some(folder.into());
         self
     }
 

@@ -1,5 +1,6 @@
 //! A disk that a program holds.
 
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::de::DeserializeOwned;
@@ -9,7 +10,7 @@ use crate::api::error::{Error, ErrorKind, Result};
 use crate::api::protocol::Request;
 use crate::api::protocol::reports::RuleReport;
 use crate::api::spec::options::Origin;
-use crate::api::spec::power::{Cut, Keep};
+use crate::api::spec::power::{Cut, Keep, PowerCycle};
 use crate::api::spec::rule::Rule;
 use crate::api::spec::{DiskOrSnapshot, DiskSpec};
 
@@ -24,6 +25,7 @@ pub struct Disk {
     /// Its name may pass to another disk. The daemon of an earlier release gives no id.
     id: Option<String>,
     paths: Vec<String>,
+    mount: Option<PathBuf>,
     removed: bool,
 }
 
@@ -41,14 +43,16 @@ impl Client {
         }
         spec.options.from = spec.options.from.map(std::path::absolute).transpose()?;
         (spec.owned, spec.options.origin) = (true, Some(Origin::Run));
+        spec.folder.at = spec.folder.at.map(std::path::absolute).transpose()?;
         spec.validate()?;
-        let name = spec.name.clone();
+        let (name, folder) = (spec.name.clone(), spec.folder.clone());
         let request = Request::Create(Box::new(spec));
         let mut connection = self.connect_or_start()?;
         let (paths, id) = (connection.ask(&request), connection.disk_id.take());
         connection.close();
         Ok(Disk {
             paths: paths?,
+            mount: id.as_ref().and_then(|id| folder.point(id)),
             id,
             client: self.clone(),
             name,
@@ -76,6 +80,16 @@ impl Disk {
     /// The device or URL of each path that it was made with.
     pub fn paths(&self) -> &[String] {
         &self.paths
+    }
+
+    /// The folder that its filesystem is mounted at.
+    ///
+    /// # Panics
+    /// If it was made without [`DiskSpec::fs`].
+    pub fn mount(&self) -> &Path {
+        self.mount
+            .as_ref()
+            .expect("a disk that was made with a filesystem")
     }
 
     /// Between a daemon's crash and its successor there is none to connect to.
@@ -113,7 +127,7 @@ impl Disk {
         self.ask(|name| Request::Snapshot { name, tag })
     }
 
-    /// Returns the disk, which must not be mounted, to a snapshot.
+    /// Returns the disk to a snapshot. Nothing but its own folder may be mounted, and that must be idle.
     pub fn rollback(&self, tag: &str) -> Result<()> {
         let tag = tag.to_owned();
         self.ask(|name| Request::Rollback { name, tag })
@@ -132,6 +146,21 @@ impl Disk {
     /// Brings the disk back after a power cut. Unmount it first.
     pub fn power_on(&self) -> Result<()> {
         self.ask(|name| Request::PowerOn { name, force: false })
+    }
+
+    /// Cuts the power, unmounts the filesystem, powers on and mounts it at the same place.
+    /// It refuses a folder that is in use. After [`power_cut`](Self::power_cut) it does the rest.
+    pub fn power_cycle(&self) -> Result<()> {
+        self.power_cycle_with(PowerCycle::default(), &[])
+    }
+
+    /// As [`power_cycle`](Self::power_cycle). The `others`, of the same client, lose their power at the same instant.
+    pub fn power_cycle_with(&self, how: PowerCycle, others: &[&Disk]) -> Result<()> {
+        let disks = [self].into_iter().chain(others.iter().copied());
+        let disks = disks
+            .map(|disk| (disk.name.clone(), disk.id.clone()))
+            .collect();
+        self.ask(|_| Request::PowerCycle { disks, how })
     }
 
     /// Grows the disk online.

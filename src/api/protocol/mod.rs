@@ -5,7 +5,7 @@
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
 //! | 3 | The log's requests, `Diff`, `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, `Export`, the options' `image`, the steps of a load, an image that the daemon opens, and the fault kinds after `offline` |
-//! | 4 | `OfLog`, A new disk's id, a hello that names one, and a clone's `turned_off` |
+//! | 4 | A new disk's id, a hello that names one, a clone's `turned_off`, `OfLog`, a disk's `folder`, `PowerCycle` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -26,7 +26,7 @@ use super::spec::{DiskOrSnapshot, DiskSpec};
 use super::values::parse_name;
 use crate::api::spec::health::HealthChange;
 use crate::api::spec::layout::PathState;
-use crate::api::spec::power::Cut;
+use crate::api::spec::power::{Cut, PowerCycle};
 use crate::api::spec::rule::Rule;
 use crate::api::spec::transport::Transport;
 
@@ -189,6 +189,11 @@ pub enum Request {
         name: String,
         force: bool,
     },
+    /// Each disk by its name, and by its id if that is known.
+    PowerCycle {
+        disks: Vec<(String, Option<String>)>,
+        how: PowerCycle,
+    },
     /// Gives a user the nodes of the disks that go with the process that asks.
     GrantOwned {
         uid: u32,
@@ -214,8 +219,9 @@ impl Request {
     /// The first version that has all of it. The daemon of version 1 would overlook a newer field.
     pub fn needs_protocol(&self) -> u32 {
         match self {
-            Request::Create(spec) if !spec.turned_off.is_empty() => 4,
+            Request::Create(spec) if !spec.turned_off.is_empty() || !spec.folder.is_absent() => 4,
             Request::OfLog(_) => 4,
+            Request::PowerCycle { .. } => 4,
             Request::Create(spec)
                 if !spec.options.device.is_default()
                     || spec.options.has_padded_identity()

@@ -1,5 +1,8 @@
 //! What the daemon reports. It is also what `--json` prints, so fields are never renamed or removed.
 
+use std::path::PathBuf;
+
+use crate::api::spec::folder::Fs;
 use serde::{Deserialize, Serialize};
 
 use crate::api::spec::fault::{Effect, On};
@@ -30,6 +33,11 @@ pub struct DiskReport {
     /// Its first local device, or failing that its first URL.
     pub device: Option<String>,
     pub link: Option<String>,
+    /// The folder that its filesystem belongs at.
+    #[serde(default)]
+    pub mount: Option<PathBuf>,
+    #[serde(default)]
+    pub fs: Option<Fs>,
     pub paths: Vec<PathReport>,
     /// `ready`, `loading`, `off`, `ejected` or `not-ready`.
     pub state: String,

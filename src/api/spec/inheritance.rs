@@ -10,10 +10,8 @@ use crate::api::error::{Result, require};
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct TurnedOff(pub Vec<String>);
 
-fn inherited_keys() -> impl Iterator<Item = &'static str> {
-    ROWS.iter()
-        .filter(|row| row.is_inherited)
-        .map(|row| row.key)
+fn keys() -> impl Iterator<Item = &'static str> {
+    ROWS.iter().map(|row| row.key)
 }
 
 impl TurnedOff {
@@ -28,9 +26,9 @@ impl TurnedOff {
     pub(super) fn validate(&self, own: &Options) -> Result<()> {
         for key in &self.0 {
             require!(
-                inherited_keys().any(|known| known == key),
+                keys().any(|known| known == key),
                 Invalid,
-                "a clone inherits no option {key:?}"
+                "no disk has the option {key:?}"
             );
             require!(
                 own.given().all(|(row, _)| row.key != key),
@@ -57,7 +55,7 @@ impl Options {
 
 impl Args for TurnedOff {
     fn augment_args(command: Command) -> Command {
-        command.args(inherited_keys().map(|key| {
+        command.args(keys().map(|key| {
             let flag = format!("no-{key}");
             Arg::new(&flag)
                 .long(flag)
@@ -73,7 +71,7 @@ impl Args for TurnedOff {
 
 impl FromArgMatches for TurnedOff {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let off = inherited_keys().filter(|key| matches.get_flag(&format!("no-{key}")));
+        let off = keys().filter(|key| matches.get_flag(&format!("no-{key}")));
         Ok(TurnedOff(off.map(str::to_owned).collect()))
     }
 

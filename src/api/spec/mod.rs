@@ -4,6 +4,7 @@ pub mod cfgstring;
 mod combinations;
 pub mod device;
 pub mod fault;
+pub mod folder;
 pub mod format;
 pub mod health;
 pub mod inheritance;
@@ -21,6 +22,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use self::folder::Folder;
 use self::inheritance::TurnedOff;
 use self::layout::{Layout, Place};
 use self::options::{DeviceOptions, Options};
@@ -114,6 +116,9 @@ pub struct DiskSpec {
     pub layout: Option<Layout>,
     #[doc(hidden)]
     pub faults: Vec<Rule>,
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Folder::is_absent")]
+    pub folder: Folder,
     /// It goes with the process that asks for it.
     #[doc(hidden)]
     pub owned: bool,
@@ -207,6 +212,7 @@ impl DiskSpec {
             "a new disk has at most {MAX_PATHS} paths"
         );
         self.transport.validate()?;
+        self.validate_folder()?;
         if self.paths > 0 {
             self.transport.check_support(&self.options, self.size)?;
         }

@@ -30,3 +30,32 @@ impl Cut {
         Ok(())
     }
 }
+
+/// How [`Disk::power_cycle_with`](crate::Disk::power_cycle_with) cuts the power. The default loses every write
+/// that was not flushed, and refuses a folder that is in use.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PowerCycle {
+    #[doc(hidden)]
+    pub keep: Keep,
+    #[doc(hidden)]
+    pub seed: u64,
+    #[doc(hidden)]
+    pub kill: bool,
+}
+
+impl PowerCycle {
+    /// Keeps or loses each unflushed block, as the seed decides.
+    pub fn keep_random(self, seed: u64) -> PowerCycle {
+        PowerCycle {
+            keep: Keep::Random,
+            seed,
+            ..self
+        }
+    }
+
+    /// Kills the processes that use the folder, after the cut.
+    pub fn kill(self) -> PowerCycle {
+        PowerCycle { kill: true, ..self }
+    }
+}

@@ -24,10 +24,11 @@ const CANNOT_RUN: u8 = 126;
 const MOST_RESTARTS: u32 = 3;
 
 pub fn run(arguments: RunArgs) -> Result<ExitCode> {
-    let mut model = arguments
+    let mut template = arguments
         .disk
         .describe(format!("run-{}", random_hex(8)), arguments.clone.clone())?;
-    (model.owned, model.options.origin) = (true, Some(Origin::Run));
+    template = arguments.folder.add_to(template)?;
+    (template.owned, template.options.origin) = (true, Some(Origin::Run));
     let account = arguments.user.as_deref().map(find_account).transpose()?;
     let ending = Ending {
         takes_nodes_back: account.is_some() && geteuid().is_root(),
@@ -41,7 +42,7 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
                 "the daemon is of an earlier release, without --user and --keep-on-failure; restart it, which only pauses its disks"
             );
         }
-        make_disks(&model, arguments.count * arguments.disk.disks(), disks)?;
+        make_disks(&template, arguments.count * arguments.disk.disks(), disks)?;
         prepare(&arguments, account.as_ref(), disks)
     })
 }
@@ -130,18 +131,18 @@ fn keep(disks: &Disks) -> Result<()> {
     Ok(())
 }
 
-pub fn make_disks(model: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
+pub fn make_disks(template: &DiskSpec, count: u16, disks: &mut Disks) -> Result<()> {
     // A pipe cannot be read a second time.
-    let from = model.options.from.as_deref();
+    let from = template.options.from.as_deref();
     if from.is_some_and(|image| image.as_os_str() == "-" || !image.is_file()) {
-        return create_each(model, count, disks);
+        return create_each(template, count, disks);
     }
     across_restarts(|restarts| {
         if restarts > 0 {
             ask_any_daemon(&Request::DeleteOwned)?;
             *disks = Disks::default();
         }
-        create_each(model, count, disks)
+        create_each(template, count, disks)
     })
 }
 
@@ -166,6 +167,11 @@ fn prepare(arguments: &RunArgs, account: Option<&Account>, disks: &Disks) -> Res
         .env("DISKS", disks.paths.join(" "))
         .env("DISK_NAME", &disks.names[0])
         .env("DISK_NAMES", disks.names.join(" "));
+    if let Some(first) = disks.folders.first() {
+        command
+            .env("MNT", first)
+            .env("MNTS", disks.folders.join(" "));
+    }
     let Some(account) = account else {
         return Ok(command);
     };
@@ -175,6 +181,26 @@ fn prepare(arguments: &RunArgs, account: Option<&Account>, disks: &Disks) -> Res
         .env("LOGNAME", &account.name);
     if geteuid().is_root() {
         grant(disks, account)?;
+        for folder in &disks.folders {
+            // It has to outlast a power cut.
+            let give = || {
+                std::os::unix::fs::chown(
+                    folder,
+                    Some(account.uid.as_raw()),
+                    Some(account.gid.as_raw()),
+                )?;
+                std::fs::File::open(folder)?.sync_all()
+            };
+            give()
+                .or_else(|error| {
+                    if error.kind() == ErrorKind::ReadOnlyFilesystem {
+                        Ok(())
+                    } else {
+                        Err(error)
+                    }
+                })
+                .with_context(|| format!("cannot give {folder} to {}", account.name))?;
+        }
         sys::run_as(
             &mut command,
             account.uid,

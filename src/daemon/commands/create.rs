@@ -9,9 +9,9 @@ use super::faults;
 use super::paths;
 use crate::api::{Connection, DiskSpec, Source, human_size, require};
 use crate::daemon::disks::adoption;
-use crate::daemon::disks::loading;
 use crate::daemon::disks::owners;
 use crate::daemon::disks::removal;
+use crate::daemon::disks::{folders, loading};
 use crate::daemon::state::context::Daemon;
 use crate::daemon::state::entry::Entry;
 use crate::engine::{Config, Metadata, Phase, new_id};
@@ -84,6 +84,7 @@ fn complete(
     }
     disk.finish_loading(image_len)?;
     let paths = paths::attach(daemon, connection, entry, &spec.transport, &spec.places())?;
+    folders::make(entry, spec, client)?;
     // The rules come last, or the kernel's and udev's first look at the disk would meet them.
     for rule in &spec.faults {
         faults::add(connection, entry, rule.clone())?;
@@ -107,6 +108,7 @@ pub fn create(
     spec: &DiskSpec,
     client: Process,
 ) -> Result<()> {
+    folders::check(spec, client)?;
     let entry = begin(daemon, spec)?;
     let created = complete(daemon, connection, &entry, spec, client);
     if created.is_ok() {

@@ -4,16 +4,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use scsi::Attention;
 
 use crate::api::{Connection, Frame, SaveHeader, TraceHeader, pack_trace, refuse};
+use crate::daemon::disks::folders;
 use crate::daemon::disks::loading::serve_hidden;
 use crate::daemon::disks::stale::{self, Reach};
 use crate::daemon::state::entry::Entry;
-use crate::engine::{Disk, Phase, Trace, new_id};
+use crate::engine::{Disk, Frozen, Phase, Trace, new_id};
 use crate::host::lio::Export;
-use crate::host::{BlockDevice, Usage};
+use crate::host::{BlockDevice, Process, Step, Usage};
 use crate::image::{PIECE, can_send_from_file, send_from_file, widen};
 use crate::transport::tcmu::identity;
 
@@ -50,10 +51,32 @@ fn replace_bytes(
     Ok(())
 }
 
-pub fn rollback(connection: &mut Connection, entry: &Arc<Entry>, tag: &str) -> Result<()> {
+pub fn rollback(
+    connection: &mut Connection,
+    entry: &Arc<Entry>,
+    tag: &str,
+    client: Option<Process>,
+) -> Result<()> {
     let _lock = entry.lock()?;
+    let snapshot = entry.disk.check_rollback(tag)?;
+    folders::unmount_for(entry, client, "", || {
+        roll_back_unmounted(connection, entry, snapshot)
+    })?;
+    let mounted = client
+        .filter(|_| entry.disk.state().outage().is_none())
+        .map(|client| folders::take_steps(entry, client, &[Step::Mount]));
+    mounted
+        .transpose()
+        .map(drop)
+        .context("the disk is rolled back, but its filesystem does not mount")
+}
+
+fn roll_back_unmounted(
+    connection: &mut Connection,
+    entry: &Arc<Entry>,
+    snapshot: Frozen,
+) -> Result<()> {
     let (disk, devices) = (&entry.disk, entry.local_devices(&Export::all()));
-    let snapshot = disk.check_rollback(tag)?;
     let (usage, name) = (Usage::now(), disk.name());
     if let Some(user) = usage.mounted(&devices) {
         refuse!(InUse, "cannot roll {name:?} back: {user}; unmount it first");
@@ -87,7 +110,14 @@ pub fn power_on(connection: &mut Connection, entry: &Arc<Entry>, force: bool) ->
             disk.name()
         );
     }
-    replace_bytes(connection, entry, Attention::PowerOn, || disk.power_on())
+    restore_power(connection, entry)
+}
+
+/// The caller has the disk's lock.
+pub(super) fn restore_power(connection: &mut Connection, entry: &Arc<Entry>) -> Result<()> {
+    replace_bytes(connection, entry, Attention::PowerOn, || {
+        entry.disk.power_on()
+    })
 }
 
 pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {

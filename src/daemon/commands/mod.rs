@@ -7,6 +7,7 @@ pub mod log;
 pub mod media;
 pub mod paths;
 pub mod port_groups;
+mod power_cycle;
 pub mod reports;
 
 use std::sync::Arc;
@@ -40,7 +41,8 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
     let disk = |name: &str| entry(name).map(|entry| entry.disk.clone());
     let done = |()| Value::Null;
     let reply = match request {
-        Request::Create(spec) => {
+        Request::Create(mut spec) => {
+            spec.suit_folder();
             create::create(daemon, connection, &spec, client_of(connection)?)?;
             prune::reclaim_in_background(daemon);
             return Ok(());
@@ -75,9 +77,13 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::Resize { name, size } => {
             paths::resize(connection, &entry(&name)?, size).map(done)?
         }
-        Request::Delete { what, force } => {
-            removal::delete(daemon, &what, id.as_deref(), force).map(done)?
-        }
+        Request::Delete { what, force } => removal::delete(
+            daemon,
+            &what,
+            (id.as_deref(), client_of(connection).ok()),
+            force,
+        )
+        .map(done)?,
         Request::DeleteOwned => {
             owners::remove_disks_of(daemon, client_of(connection)?).map(done)?
         }
@@ -99,7 +105,8 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
             return Ok(connection.reply(Ok(reports::diff(daemon, &one, &other)?))?);
         }
         Request::Rollback { name, tag } => {
-            data::rollback(connection, &entry(&name)?, &tag).map(done)?
+            let client = client_of(connection).ok();
+            data::rollback(connection, &entry(&name)?, &tag, client).map(done)?
         }
         Request::FaultAdd { name, rule } => faults::add(connection, &*entry(&name)?, rule)?.into(),
         Request::FaultList { name } => to_value(disk(&name)?.report_faults())?,
@@ -107,6 +114,13 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::PowerCut { name, cut } => disk(&name)?.power_cut(cut).map(done)?,
         Request::PowerOn { name, force } => {
             data::power_on(connection, &entry(&name)?, force).map(done)?
+        }
+        Request::PowerCycle { disks, how } => {
+            let entries = disks
+                .iter()
+                .map(|(name, id)| daemon.registry.get_if(name, id.as_deref())?.finished());
+            let (entries, client) = (entries.collect::<Result<_, _>>()?, client_of(connection)?);
+            power_cycle::power_cycle(connection, entries, how, client).map(done)?
         }
         Request::Eject { name, force } => {
             media::eject(connection, &*entry(&name)?, force).map(done)?

@@ -44,6 +44,8 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
         link: link
             .target()
             .map(|_| link.path.to_string_lossy().into_owned()),
+        mount: metadata.mount.as_ref().map(|mount| mount.point.clone()),
+        fs: metadata.mount.as_ref().map(|mount| mount.fs),
         paths,
         state: state.to_owned(),
         problem,

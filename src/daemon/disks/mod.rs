@@ -1,6 +1,7 @@
 //! How disks come and go, with their backstores, links and owners.
 
 pub mod adoption;
+pub mod folders;
 pub mod links;
 pub mod loading;
 pub mod owners;

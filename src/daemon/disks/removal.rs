@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::folders;
 use crate::api::{DiskOrSnapshot, PathState, refuse, require};
 use crate::daemon::state::context::Daemon;
 use crate::daemon::state::entry::Entry;
@@ -16,7 +17,12 @@ use crate::host::{self, Process, Usage};
 /// Longer than any command waits for udev.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub fn delete(daemon: &Daemon, what: &DiskOrSnapshot, id: Option<&str>, force: bool) -> Result<()> {
+pub fn delete(
+    daemon: &Daemon,
+    what: &DiskOrSnapshot,
+    (id, client): (Option<&str>, Option<Process>),
+    force: bool,
+) -> Result<()> {
     // A backstore of targetcli's may have an '@' in its name.
     let entry = match (daemon.registry.get_if(&what.to_string(), id), &what.tag) {
         (Err(_), Some(tag)) => {
@@ -36,7 +42,10 @@ pub fn delete(daemon: &Daemon, what: &DiskOrSnapshot, id: Option<&str>, force: b
     }
     let _lock = entry.lock()?;
     let all = Export::all();
-    refuse_if_in_use(&entry, &all)?;
+    refuse_if_reached(&entry, &all)?;
+    folders::unmount_for(&entry, client, ", or add `force`", || {
+        refuse_for(&entry, Usage::now().any(&entry.devices(&all)))
+    })?;
     remove(daemon, &[&entry], &all, false)
 }
 
@@ -60,7 +69,8 @@ pub fn remove_by_force(daemon: &Daemon, entries: &[Arc<Entry>]) -> Result<()> {
     }
 }
 
-fn refuse_if_in_use(entry: &Entry, all: &[Export]) -> Result<()> {
+/// By what has no device on this machine.
+fn refuse_if_reached(entry: &Entry, all: &[Export]) -> Result<()> {
     let remote = || {
         let initiator = entry.exports(all).iter().find_map(Export::initiator)?;
         Some(format!("the initiator {initiator:?} is logged in"))
@@ -71,11 +81,11 @@ fn refuse_if_in_use(entry: &Entry, all: &[Export]) -> Result<()> {
             .iter()
             .find_map(|path| path.user())
     };
-    if let Some(user) = Usage::now()
-        .any(&entry.devices(all))
-        .or_else(remote)
-        .or_else(client)
-    {
+    refuse_for(entry, remote().or_else(client))
+}
+
+fn refuse_for(entry: &Entry, user: Option<String>) -> Result<()> {
+    if let Some(user) = user {
         refuse!(
             InUse,
             "{:?} is in use: {user}; end that first, or add `force`",
@@ -187,6 +197,7 @@ fn remove_released(daemon: &Daemon, entry: &Entry, all: &[Export]) -> Result<()>
 fn erase(daemon: &Daemon, entry: &Entry) -> Result<()> {
     entry.drop_rings(|_| true);
     host::nodes::refresh();
+    folders::remove(entry);
     daemon.storage.erase(&entry.disk)?;
     daemon.registry.remove(entry);
     entry.owner_watch.lock().take();

@@ -265,7 +265,7 @@ pub fn delete_without_daemon(instance: &Instance, what: &DiskOrSnapshot) -> Resu
         if let Ok(entry) = daemon.registry.get(&what.to_string()) {
             resume_direct_paths(&entry, &mut labelled_devices());
         }
-        removal::delete(&daemon, what, None, true)
+        removal::delete(&daemon, what, (None, None), true)
     });
     lock.tidy_up();
     deleted.map(|()| true)

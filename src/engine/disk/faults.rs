@@ -45,17 +45,53 @@ impl State {
     }
 }
 
+impl State {
+    pub fn check_power_cut(&self) -> Result<()> {
+        self.require_data()?;
+        self.require_no_log()?;
+        require!(
+            self.config().options.is_volatile(),
+            Invalid,
+            "{:?} has no write cache to lose; create it with `cache=volatile`",
+            self.config().name
+        );
+        Ok(())
+    }
+}
+
 impl Disk {
+    /// No request completes on one of these after another has lost its power. Each gets the next seed, so that
+    /// mirrors do not keep the same blocks.
+    pub fn cut_power_together(disks: &[&Disk], cut: Cut) -> Result<()> {
+        let mut order: Vec<_> = disks.iter().zip(0..).collect();
+        order.sort_by_key(|(disk, _)| &disk.id);
+        let mut states: Vec<_> = order
+            .iter()
+            .map(|(disk, index)| (disk.state.write(), *index))
+            .collect();
+        states
+            .iter()
+            .try_for_each(|(state, _)| state.check_power_cut())?;
+        let mut running = states
+            .iter_mut()
+            .filter(|(state, _)| state.metadata().phase != Phase::Off);
+        let outcome = running.try_for_each(|(state, index)| {
+            state.cut_power(Cut {
+                seed: cut.seed.wrapping_add(*index),
+                ..cut
+            })
+        });
+        drop(states);
+        disks
+            .iter()
+            .for_each(|disk| disk.change_and_collect(|_| ()));
+        outcome
+    }
+
     pub fn power_cut(&self, cut: Cut) -> Result<()> {
         self.change_and_collect(|state| {
-            state.require_data()?;
-            state.require_no_log()?;
+            state.check_power_cut()?;
             let name = &state.config().name;
-            require!(
-                state.config().options.is_volatile(),
-                Invalid,
-                "{name:?} has no write cache to lose; create it with `cache=volatile`"
-            );
             match (&state.metadata().phase, cut.after) {
                 (Phase::Off, None) => Ok(()),
                 (Phase::Off, Some(_)) => refuse!(

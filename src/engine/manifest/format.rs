@@ -27,6 +27,8 @@ pub struct Disk {
     pub nbd_listeners: Vec<Listener>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<Endpoint>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount: Option<Mount>,
     /// Only a disk that requires `removable` or `type` has these two.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ejected: bool,
@@ -43,6 +45,18 @@ pub struct Endpoint {
     pub address: String,
     /// The device, the inode and the nanoseconds of the birth of the socket's file.
     pub file: Option<[u64; 3]>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub fs: Fs,
+    pub options: Option<String>,
+    pub point: PathBuf,
+    /// The inode of the mount namespace.
+    pub namespace: u64,
+    /// As `Endpoint::file`, for a folder that was made for it.
+    pub made: Option<[u64; 3]>,
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -178,4 +192,5 @@ choices! {
     Effect { BadSector, Error, Busy, Delay, Hang, Corrupt, LostWrite, Offline, Short, QueueFull }
     On { Read, Write, Flush, Any }
     Keep { None, Random }
+    Fs { Ext4, Xfs, Btrfs }
 }

@@ -21,7 +21,7 @@ use crate::api::{
     Blocks, Cut, Fault, Health, ImageOptions, Options, Result, RuleArgs, check_block_size, error,
     parse_choice, require,
 };
-use crate::host::{FileId, Process};
+use crate::host::{FileId, Mount, Process};
 
 /// How the reason ends where the first release has stored a failure that would have passed.
 const PASSING_FAILURE: &str = "; restart the daemon";
@@ -131,6 +131,7 @@ impl Manifest {
             },
             nbd_listeners: Vec::new(),
             endpoints: endpoints.collect(),
+mount: metadata.mount.as_ref().map(|mount| convert!(mount => format::Mount { options, point, namespace;; fs: mount.fs.into(), made: mount.made.map(|id| id.0) })),
         }
     }
 
@@ -232,19 +233,21 @@ impl Manifest {
                 self.size / u64::from(self.block_size),
             )?,
             endpoints: self.endpoints(),
+mount: self.mount.as_ref().map(|mount| convert!(mount => Mount { options, point, namespace;; fs: mount.fs.into(), made: mount.made.map(FileId) })),
             config,
         })
     }
 }
 
 /// Each feature that is neither an option nor a kind of fault, and whether a manifest uses it.
-const FEATURES: [(&str, Uses); 4] = [
+const FEATURES: [(&str, Uses); 5] = [
     ("padded-identity", |disk| {
         disk.options()
             .is_ok_and(|options| options.has_padded_identity())
     }),
     ("health", |disk| disk.health.is_some()),
     ("endpoints", |disk| !disk.endpoints.is_empty()),
+    ("mount", |disk| disk.mount.is_some()),
     ("journal", |disk| {
         let runs = disk.faults.rules.iter().flat_map(|active| &active.blocks);
         runs.map(Vec::len).sum::<usize>() > MOST_RUNS_WITHOUT_JOURNAL

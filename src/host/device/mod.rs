@@ -2,7 +2,9 @@
 
 pub mod access;
 pub mod block;
+mod kernel_log;
 pub mod links;
+pub mod mounting;
 pub mod nodes;
 pub mod own_namespace;
 pub mod release;

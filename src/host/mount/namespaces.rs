@@ -28,18 +28,23 @@ pub fn hold_mount_namespace() -> Option<File> {
 }
 
 impl Mount {
-    fn is_on(&self, devices: &[Names]) -> bool {
+    pub fn is_on(&self, devices: &[Names]) -> bool {
         devices.iter().any(|(number, path)| {
             self.number == *number || (self.kind == "btrfs" && self.source == Path::new(path))
         })
     }
 }
 
-/// The file of each other namespace that may have one of these devices mounted.
-pub fn holding(devices: &[Names]) -> Vec<PathBuf> {
-    let mounts_of =
-        |process: &Path| mounts(&fs::read(process.join("mountinfo")).unwrap_or_default());
-    let id = |file: &Path| Some(fs::metadata(file).ok()?.ino());
+fn mounts_of(process: &Path) -> Vec<Mount> {
+    mounts(&fs::read(process.join("mountinfo")).unwrap_or_default())
+}
+
+fn id(file: &Path) -> Option<u64> {
+    Some(fs::metadata(file).ok()?.ino())
+}
+
+/// A process of each namespace that has one.
+fn inhabitants() -> BTreeMap<u64, PathBuf> {
     let mut processes = BTreeMap::new();
     for process in entries("/proc") {
         if file_name(&process).parse::<u32>().is_ok()
@@ -48,6 +53,21 @@ pub fn holding(devices: &[Names]) -> Vec<PathBuf> {
             processes.entry(id).or_insert(process);
         }
     }
+    processes
+}
+
+/// Where these devices are mounted, in any namespace that has a process.
+pub fn points_of(devices: &[Names]) -> Vec<PathBuf> {
+    let all = inhabitants()
+        .into_values()
+        .flat_map(|process| mounts_of(&process));
+    all.filter_map(|mount| mount.is_on(devices).then_some(mount.point))
+        .collect()
+}
+
+/// The file of each other namespace that may have one of these devices mounted.
+pub fn holding(devices: &[Names]) -> Vec<PathBuf> {
+    let processes = inhabitants();
     let ours = id(Path::new("/proc/self/ns/mnt"));
     let inhabited = processes
         .iter()

@@ -3,34 +3,6 @@
 
 recipe() { run_doc_block docs/recipes.md "$@"; } # HEADING [BLOCK-NUMBER]
 
-# marks: long one-cpu
-test_pytest_fixture() {
-  doc_block docs/recipes.md 'A pytest fixture' >test_disk.py
-  cat >>test_disk.py <<'END'
-def test_an_error_has_its_kind(disk):
-    with pytest.raises(RuntimeError, match="not-found"):
-        tcmu_mem("rollback", disk.name, "absent")
-
-def test_killed(disk):
-    os.kill(os.getpid(), 9)
-END
-  assert_contains "$(python3 -m pytest -q -k 'not killed')" '2 passed'
-  assert_nothing_left
-  assert_fails python3 -m pytest -q -k killed
-  assert_eq "$status" 137 "$output"
-  wait_until 30 has_no_daemon
-  assert_nothing_left
-}
-has_no_daemon() { ! daemon_runs; }
-
-# marks: long one-cpu
-test_shell_fixture() {
-  { doc_block docs/recipes.md 'A shell fixture' && echo 'with_clean_disk sh -c "ls mnt; exit 3"'; } >tests.sh
-  capture sh -e tests.sh
-  assert_eq "$status $output" '3 lost+found'
-  assert_nothing_left
-}
-
 # marks: one-cpu
 test_ci_job() {
   write_my_tests 'findmnt --noheadings --output FSTYPE,SIZE "$1"; exit 3'

@@ -1,0 +1,3 @@
+module tcmu-mem.invalid/tcmumem
+
+go 1.19

@@ -1,0 +1,164 @@
+//! A disk's own filesystem, which the daemon mounts where its client sees it.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::api::{DiskSpec, Error, error, require};
+use crate::daemon::state::entry::Entry;
+use crate::host::lio::Export;
+use crate::host::{FileId, Helper, Mount, Mounting, Process, Step, Usage};
+
+fn namespace_of(client: Process) -> Result<u64> {
+    Ok(fs::metadata(format!("/proc/{}/ns/mnt", client.pid))?.ino())
+}
+
+/// A path of the client's, as the daemon reaches it.
+fn seen_by(client: Process, path: &Path) -> Result<PathBuf> {
+    if namespace_of(client)? == fs::metadata("/proc/self/ns/mnt")?.ino() {
+        return Ok(path.to_owned());
+    }
+    Ok(Path::new(&format!("/proc/{}/root", client.pid)).join(path.strip_prefix("/")?))
+}
+
+/// Does nothing for a disk with no filesystem. The caller has the disk's lock.
+pub fn take_steps(entry: &Entry, client: Process, steps: &[Step]) -> Result<()> {
+    take_steps_or(entry, client, steps, ", or add `kill`")
+}
+
+fn take_steps_or(entry: &Entry, client: Process, steps: &[Step], remedy: &str) -> Result<()> {
+    let Some(mut mount) = entry.disk.metadata().mount else {
+        return Ok(());
+    };
+    let (name, devices) = (entry.disk.name(), entry.devices(&Export::all()));
+    if mount.namespace != namespace_of(client)? {
+        // A mount made here would not show there, and that job would go on writing to an empty folder.
+        require!(
+            Usage::now().mounted(&devices).is_none(),
+            InUse,
+            "{name:?} was mounted in another mount namespace; run the command there"
+        );
+        mount.namespace = namespace_of(client)?;
+        entry
+            .disk
+            .edit(|metadata| metadata.mount = Some(mount.clone()))?;
+    }
+    let mounted = Usage::now();
+    let device = devices
+        .iter()
+        .find(|device| {
+            !mounted
+                .mount_points(std::slice::from_ref(device))
+                .is_empty()
+        })
+        .or(devices.first());
+    let device = device.ok_or_else(|| {
+        error!(
+            NotReady,
+            "{name:?} has no device to mount; run 'tcmu-mem attach' first"
+        )
+    })?;
+    Mounting {
+        client: client.pid,
+        device: device.0.clone(),
+        mount,
+        steps: steps.to_vec(),
+        remedy: remedy.to_owned(),
+    }
+    .run()
+}
+
+/// Refuses a folder that has another use, before anything is made.
+pub fn check(spec: &DiskSpec, client: Process) -> Result<()> {
+    let Some(at) = &spec.folder.at else {
+        return Ok(());
+    };
+    let folder = seen_by(client, at)?;
+    match fs::read_dir(&folder).map(|mut files| files.next()) {
+        Err(error)
+            if error.kind() == std::io::ErrorKind::NotFound
+                && folder.parent().is_some_and(Path::is_dir) =>
+        {
+            Ok(())
+        }
+        Err(error) => Err(Error::of_file(&error)
+            .during(format!("cannot use the folder {at:?}"))
+            .into()),
+        Ok(first) => {
+            let is_mount = folder.metadata()?.dev() != folder.join("..").metadata()?.dev();
+            require!(
+                first.is_none() && !is_mount,
+                InUse,
+                "{at:?} has files or a filesystem, which a mount would hide; choose an empty folder"
+            );
+            Ok(())
+        }
+    }
+}
+
+pub fn make(entry: &Entry, spec: &DiskSpec, client: Process) -> Result<()> {
+    let Some((fs, point)) = spec.folder.fs.zip(spec.folder.point(&entry.disk.id)) else {
+        return Ok(());
+    };
+    let _lock = entry.lock()?;
+    let folder = seen_by(client, &point)?;
+    let made = match fs::create_dir(&folder) {
+        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => None,
+        made => made
+            .map(|()| FileId::of(&folder))
+            .with_context(|| format!("cannot make {point:?}"))?,
+    };
+    let mount = Mount {
+        fs,
+        options: spec.folder.options.clone(),
+        point,
+        namespace: namespace_of(client)?,
+        made,
+    };
+    entry.disk.edit(|metadata| metadata.mount = Some(mount))?;
+    take_steps(
+        entry,
+        client,
+        &[Step::Format, Step::Mount][usize::from(!spec.starts_empty())..],
+    )
+}
+
+/// Runs a command that needs the filesystem unmounted. If that is refused, it is mounted again.
+pub fn unmount_for<T>(
+    entry: &Entry,
+    client: Option<Process>,
+    remedy: &str,
+    command: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let is_mounted =
+        || entry.disk.metadata().mount.is_some() && !entry.devices(&Export::all()).is_empty();
+    let Some(client) = client.filter(|_| is_mounted()) else {
+        return command();
+    };
+    take_steps_or(
+        entry,
+        client,
+        &[Step::Check { kill: false }, Step::Unmount { kill: false }],
+        remedy,
+    )?;
+    command().inspect_err(|_| {
+        if let Err(error) = take_steps(entry, client, &[Step::Mount]) {
+            log::error!("{}: {error:#}", entry.disk.name());
+        }
+    })
+}
+
+/// For a disk that is going. A folder that was there before stays.
+pub fn remove(entry: &Entry) {
+    if let Some(Mount {
+        point,
+        made: Some(made),
+        ..
+    }) = entry.disk.metadata().mount
+        && made.is_at(&point)
+    {
+        let _ = fs::remove_dir(point);
+    }
+}

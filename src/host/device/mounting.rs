@@ -1,0 +1,282 @@
+//! Mounting and unmounting a disk's own filesystem, in a helper process that sees the files as the client does.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::mount::{MntFlags, umount2};
+use nix::sched::{CloneFlags, setns};
+use serde::{Deserialize, Serialize};
+
+use super::kernel_log::KernelLog;
+use crate::api::{Error, Fs, refuse, require};
+use crate::host::mount::{namespaces, table};
+use crate::host::{
+    BlockDevice, FileId, Filesystem, Helper, Process, Role, Task, entries, file_name, is_same_file,
+    read_attribute,
+};
+
+/// For whoever only glances at the folder, as df does.
+const GLANCE: Duration = Duration::from_millis(300);
+/// For killed processes to end, and for the last of a detached mount to go.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub fs: Fs,
+    pub options: Option<String>,
+    pub point: PathBuf,
+    /// The inode of the mount namespace that it was last mounted in.
+    pub namespace: u64,
+    /// The folder, if it was made for this.
+    pub made: Option<FileId>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Step {
+    Format,
+    Mount,
+    /// Refuses what would keep `Unmount` from working. With `kill` the folder may have users.
+    Check {
+        kill: bool,
+    },
+    Unmount {
+        kill: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Mounting {
+    pub client: i32,
+    pub device: String,
+    pub mount: Mount,
+    pub steps: Vec<Step>,
+    /// What else the user can do about a process that uses the folder.
+    pub remedy: String,
+}
+
+impl Helper for Mounting {
+    const NAME: &str = "mounting";
+
+    fn perform(self) -> Result<()> {
+        self.enter()
+            .context("cannot enter the command's mount namespace")?;
+        self.steps.iter().try_for_each(|step| match *step {
+            Step::Format => self.format(),
+            Step::Mount => self.mount(),
+            Step::Check { kill } => self.check(kill),
+            Step::Unmount { kill } => self.unmount(kill),
+        })
+    }
+}
+
+/// Repeats a call for as long as it finds the mount busy.
+fn while_busy(longest: Duration, mut call: impl FnMut() -> nix::Result<()>) -> nix::Result<()> {
+    let began = Instant::now();
+    loop {
+        match call() {
+            Err(Errno::EBUSY) if began.elapsed() < longest => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+impl Mounting {
+    fn enter(&self) -> Result<()> {
+        let of_client = |file| Path::new("/proc").join(self.client.to_string()).join(file);
+        if !is_same_file(of_client("ns/mnt"), "/proc/self/ns/mnt")
+            || !is_same_file(of_client("root"), "/")
+        {
+            let root = File::open(of_client("root"))?;
+            setns(File::open(of_client("ns/mnt"))?, CloneFlags::CLONE_NEWNS)?;
+            nix::unistd::fchdir(root)?;
+            nix::unistd::chroot(".")?;
+        }
+        Ok(())
+    }
+
+    fn device(&self) -> BlockDevice {
+        BlockDevice(self.device.clone())
+    }
+
+    fn filesystem(&self) -> Filesystem {
+        match self.mount.fs {
+            Fs::Ext4 => Filesystem::Ext4,
+            Fs::Xfs => Filesystem::Xfs,
+            Fs::Btrfs => Filesystem::Btrfs,
+        }
+    }
+
+    fn names(&self) -> Vec<namespaces::Names> {
+        vec![(
+            self.device().attribute("dev").unwrap_or_default(),
+            self.device().path(),
+        )]
+    }
+
+    /// With no link in it, as the kernel's tables have it.
+    fn point(&self) -> Result<PathBuf> {
+        let point = &self.mount.point;
+        point.canonicalize().map_err(|error| {
+            Error::of_file(&error)
+                .during(format!("cannot find the folder {point:?}"))
+                .into()
+        })
+    }
+
+    fn is_mounted(&self, point: &Path) -> Result<bool> {
+        let mounts = table::mounts(&fs::read("/proc/self/mountinfo")?);
+        let top = mounts.iter().rfind(|mount| mount.point == point);
+        require!(
+            top.is_none_or(|mount| mount.is_on(&self.names())),
+            InUse,
+            "another filesystem is mounted on {point:?}; unmount that first"
+        );
+        Ok(top.is_some())
+    }
+
+    fn format(&self) -> Result<()> {
+        self.device().make_nodes()?;
+        self.filesystem().format(&self.device().path())
+    }
+
+    fn mount(&self) -> Result<()> {
+        let (device, point, log) = (self.device(), self.point()?, KernelLog::open());
+        if self.is_mounted(&point)? {
+            return Ok(());
+        }
+        device.make_nodes()?;
+        self.filesystem().forget(&device.path());
+        let is_read_only = device.attribute("ro").as_deref() == Some("1");
+        let options: Vec<_> = (is_read_only.then_some("ro").into_iter())
+            .chain(self.mount.options.as_deref())
+            .collect();
+        let options = (!options.is_empty()).then(|| options.join(","));
+        self.filesystem()
+            .mount(&device.path(), &point, options.as_deref())
+            .map_err(|error| match log.about(&device.0) {
+                Some(said) => anyhow::anyhow!("{error:#}; the kernel says: {said}"),
+                None => error,
+            })
+    }
+
+    /// Those that have a file or their current folder there, or have mapped one.
+    fn users(&self, point: &Path) -> Vec<Process> {
+        let Ok(device) = point.metadata().map(|folder| folder.dev()) else {
+            return Vec::new();
+        };
+        let uses = |process: &PathBuf| {
+            let links = ["cwd", "root", "exe"].map(|link| process.join(link));
+            let mut links = links
+                .into_iter()
+                .chain(entries(process.join("fd")))
+                .chain(entries(process.join("map_files")));
+            // The name comes first, since looking at any other file could wait on a dead filesystem.
+            links.any(|link| {
+                fs::read_link(&link).is_ok_and(|file| file.starts_with(point))
+                    && link.metadata().is_ok_and(|file| file.dev() == device)
+            })
+        };
+        let users = entries("/proc").into_iter().filter(uses);
+        users
+            .filter_map(|process| Process::with_pid(file_name(&process).parse().ok()?))
+            .collect()
+    }
+
+    fn in_use(&self, point: &Path, user: Option<Process>, remedy: &str) -> anyhow::Error {
+        let name = |pid| read_attribute(format!("/proc/{pid}/comm")).unwrap_or_default();
+        let user = user.map_or("a mount, a loop device or swap".to_owned(), |user| {
+            format!("{:?} (pid {})", name(user.pid), user.pid)
+        });
+        crate::api::error!(InUse, "{point:?} is in use by {user}; {remedy}").into()
+    }
+
+    fn check(&self, kill: bool) -> Result<()> {
+        let point = self.point()?;
+        // A namespace that was made meanwhile has a copy at the same place, which nobody asked for.
+        if let Some(other) = namespaces::points_of(&self.names())
+            .into_iter()
+            .find(|other| !other.ends_with(point.strip_prefix("/").unwrap_or(&point)))
+        {
+            refuse!(
+                InUse,
+                "{} is mounted on {other:?} too; unmount that first",
+                self.device().path()
+            );
+        }
+        if !self.is_mounted(&point)? {
+            return Ok(());
+        }
+        // Any look at the folder clears the mark of expiry, so this call never unmounts. It only tells if it could.
+        let probe = || {
+            point.metadata().map_err(|_| Errno::EAGAIN)?;
+            umount2(&point, MntFlags::MNT_EXPIRE)
+        };
+        if while_busy(if kill { Duration::ZERO } else { GLANCE }, probe) != Err(Errno::EBUSY) {
+            return Ok(());
+        }
+        let (users, callers): (_, Vec<_>) = (
+            self.users(&point),
+            std::iter::successors(Process::with_pid(self.client), |process| process.parent())
+                .collect(),
+        );
+        let is_spared =
+            |user: &&Process| callers.contains(user) || user.role() == Some(Role::Daemon);
+        match (users.iter().find(is_spared), users.first()) {
+            (Some(&user), _) => Err(self.in_use(
+                &point,
+                Some(user),
+                "close its files there, and leave the folder",
+            )),
+            (None, Some(_)) if kill => Ok(()),
+            (None, Some(&user)) => Err(self.in_use(
+                &point,
+                Some(user),
+                &format!("end that first{}", self.remedy),
+            )),
+            (None, None) => Err(self.in_use(&point, None, "end that first")),
+        }
+    }
+
+    fn unmount(&self, kill: bool) -> Result<()> {
+        let point = self.point()?;
+        if self.is_mounted(&point)? {
+            let unmount = || {
+                let outcome = umount2(&point, MntFlags::empty());
+                if kill && outcome == Err(Errno::EBUSY) {
+                    self.users(&point)
+                        .into_iter()
+                        .for_each(|user| _ = user.kill());
+                }
+                outcome
+            };
+            match while_busy(if kill { RELEASE_TIMEOUT } else { GLANCE }, unmount) {
+                Err(Errno::EBUSY) => {
+                    return Err(self.in_use(&point, self.users(&point).pop(), "end that first"));
+                }
+                outcome => outcome.with_context(|| format!("cannot unmount {point:?}"))?,
+            }
+        }
+        // While a copy of the mount lives, the next mount would find its caches.
+        let is_claimed = || {
+            Task::RequireUnclaimed(vec![(self.device().path().into(), self.device().path())])
+                .perform()
+        };
+        if is_claimed().is_err() {
+            for namespace in namespaces::holding(&self.names()) {
+                let _ = Task::UnmountIn {
+                    namespace,
+                    devices: self.names(),
+                }
+                .run();
+            }
+            let _ = while_busy(RELEASE_TIMEOUT, || is_claimed().map_err(|_| Errno::EBUSY));
+        }
+        is_claimed()
+    }
+}

@@ -1,0 +1,98 @@
+# shellcheck shell=bash disable=SC2154,SC2164 # the assertions set $status and $output; set -e
+# The Python package and the Go module as their users meet them: outside the checkout, with no Rust and no root.
+
+# It runs first, as whoever runs the tests, and fetches all that they need.
+prepare_on_host() {
+  need_tools go git
+  "$PROJECT/dist/build" --binary "$PROGRAM" --out "$PREPARED"
+  python3 -m venv "$PREPARED/tools"
+  "$PREPARED/tools/bin/pip" --quiet --disable-pip-version-check download --dest "$PREPARED/wheels" pytest pytest-xdist
+  cp -r "$PROJECT/clients" "$PREPARED/"
+  go -C "$PREPARED/clients/go/example" mod vendor
+  ln -s "$(go env GOROOT)/bin/go" "$PREPARED/go"
+  ((LONG)) || return 0
+  # It builds the last commit, where it can reuse the dependencies.
+  url=file://$PROJECT CARGO_TARGET_DIR=$PROJECT/target PATH=$PREPARED/tools/bin:$PATH \
+    sh -ec "$(doc_block docs/folders.md Python 2) --no-deps --prefix \"\$PREPARED/from-git\""
+}
+
+install_wheel() { # PACKAGE...
+  python3 -m venv --without-pip venv
+  # Only the wheel's own program can be found.
+  PATH=$PWD/venv/bin:/usr/bin:/bin
+  assert_fails bash -c 'command -v tcmu-mem'
+  "$PREPARED/tools/bin/pip" --quiet --disable-pip-version-check --python venv/bin/python \
+    install --no-index --find-links "$PREPARED/wheels" "$PREPARED"/tcmu_mem-*.whl "$@"
+}
+
+write_readme_test() {
+  doc_block README.md tcmu-mem 2 >test_readme.py
+  cat >>test_readme.py <<'END'
+import os
+def write_and_commit(folder):
+    (folder / "committed").write_text("data")
+    os.sync()
+    (folder / "lost").write_text("data")
+def check(folder):
+    assert (folder / "committed").read_text() == "data" and not (folder / "lost").exists()
+END
+}
+
+test_the_wheel_runs_the_readmes_test() {
+  install_wheel pytest
+  write_readme_test
+  assert_fails pytest -q
+  assert_matches "$output" 'root.*1 failed'
+  assert_contains "$(pytest -q --tcmu-mem-skip-unavailable)" '1 skipped'
+  assert_contains "$(tcmu-mem vm -- pytest -q)" '1 passed'
+}
+
+# marks: long
+test_pip_installs_from_a_git_url() {
+  install_wheel pytest
+  rm -r venv/bin/tcmu-mem venv/lib/*/site-packages/tcmu_mem*
+  cp -r "$PREPARED"/from-git/{bin,lib} venv/
+  write_readme_test
+  assert_contains "$(tcmu-mem vm -- pytest -q)" '1 passed'
+}
+
+# marks: long
+test_the_python_package_under_xdist() {
+  install_wheel pytest-xdist
+  cp "$PREPARED"/clients/python/tests/*.py .
+  tcmu-mem vm --cpus 2 -- pytest -q -n 2
+}
+
+# marks: long
+test_sqlite_loses_commits_only_without_its_syncs() {
+  install_wheel pytest
+  doc_block docs/folders.md 'SQLite under power cuts' >test_sqlite.py
+  assert_contains "$(tcmu-mem vm -- pytest -q)" '1 passed'
+  SYNCHRONOUS=OFF assert_fails tcmu-mem vm -- pytest -q
+  assert_matches "$output" 'E +(AssertionError: a commit is lost|sqlite3.DatabaseError)'
+}
+
+go_test() { CGO_ENABLED=0 "$PREPARED/go" test -timeout 20m -exec 'tcmu-mem vm --' "$@"; }
+
+# marks: long
+test_the_go_module() {
+  cd "$PREPARED/clients/go"
+  assert_fails env CGO_ENABLED=0 "$PREPARED/go" test -run Faults
+  assert_contains "$output" root
+  go_test -parallel 2
+}
+
+# marks: long
+test_bbolt_loses_commits_only_without_its_syncs() {
+  cd "$PREPARED/clients/go/example"
+  doc_block docs/folders.md 'bbolt under power cuts' | cmp - bbolt_test.go
+  go_test
+  NOSYNC=1 assert_fails go_test
+  assert_matches "$output" 'is lost|invalid database|panic:|fatal error|file size too small'
+}
+
+test_the_static_program_needs_no_libc() {
+  mkdir root
+  tar --extract --strip-components 1 --directory root --file "$PREPARED"/tcmu-mem-*.tar.gz
+  assert_matches "$(unshare --map-root-user --root root /tcmu-mem --version)" '^tcmu-mem [0-9]'
+}
