@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from . import boot, costs, crash, freeing, life, power, native
+from . import boot, costs, crash, freeing, life, native, power
 from .plan import Cost, Plan
 from .rig import Rig
 

@@ -70,4 +70,6 @@ def power_cycle(rig: Rig, plan: Plan) -> Iterator[Cost]:
             settle()
         yield cost(plan, f"a power cycle of ext4: {name}", time_unit(plan), times[name])
     for name in list(SUBJECTS)[1:]:
-        yield cost(plan, f"a power cycle of ext4: {name} over dm-flakey", "x", ratios(times[name], times["dm-flakey"]), 1)
+        yield cost(
+            plan, f"a power cycle of ext4: {name} over dm-flakey", "x", ratios(times[name], times["dm-flakey"]), 1
+        )

@@ -66,7 +66,9 @@ def check(status: int, said: str) -> None:
         raise error
 
 
-def execute(command: str, arguments: Sequence[Value], options: Mapping[str, Option]) -> subprocess.CompletedProcess[str]:
+def execute(
+    command: str, arguments: Sequence[Value], options: Mapping[str, Option]
+) -> subprocess.CompletedProcess[str]:
     words = [program(), *command.split(), "--json", *flags(options), "--", *map(str, arguments)]
     return subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
 

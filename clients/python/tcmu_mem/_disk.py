@@ -31,7 +31,9 @@ class Disk:
     """
 
     def __init__(self, size: str | int | None = None, **options: Option) -> None:
-        off = [f"--no-{key.replace('_', '-')}" for key, value in options.items() if value is False and "clone" in options]
+        off = [
+            f"--no-{key.replace('_', '-')}" for key, value in options.items() if value is False and "clone" in options
+        ]
         words = [program(), "run", "--json", *flags({"size": size, **options}), *off, "--", "/bin/sh", "-c", HOLD]
         environment = {key: value for key, value in os.environ.items() if key != "MNT"}
         log = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the disk

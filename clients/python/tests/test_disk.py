@@ -4,7 +4,6 @@ import sys
 import time
 
 import pytest
-
 import tcmu_mem
 
 
@@ -55,7 +54,9 @@ def test_a_disk_that_cannot_be_made_names_the_cause():
 
 
 def test_a_killed_process_leaves_nothing():
-    script = "import os, tcmu_mem; d = tcmu_mem.Disk('64M', fs='ext4'); print(d.mount, flush=True); os.kill(os.getpid(), 9)"
+    script = (
+        "import os, tcmu_mem; d = tcmu_mem.Disk('64M', fs='ext4'); print(d.mount, flush=True); os.kill(os.getpid(), 9)"
+    )
     killed = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
     assert killed.returncode == -9 and killed.stdout.startswith("/")
     deadline = time.monotonic() + 120
