@@ -52,7 +52,9 @@ class Disk:
         self.paths: list[str] = paths.split()
         """The device or URL of each path."""
         self._mount = Path(mount) if mount else None
-        self._inherited = {key: options[key] for key in ("fs", "mount_options", "via") if key in options}
+        self._inherited: dict[str, Option] = {
+            key: options[key] for key in ("fs", "mount_options", "via") if key in options
+        }
 
     def __enter__(self) -> "Disk":
         return self

@@ -10,7 +10,7 @@ prepare_on_host() {
 main_pid() { systemctl show --property MainPID --value tcmu-mem; }
 is_replaced() { [[ $(main_pid) != @(0|"$1") ]] && systemctl --quiet is-active tcmu-mem; } # PID
 
-# marks: long systemd 6.12 timeout=500
+# marks: ci systemd 6.12 timeout=500
 test_package_installs_restarts_and_reinstalls_under_load() {
   local disk pid
   rm /usr/local/bin/tcmu-mem

@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2016 # scripts expand their own
 # Runs the blocks of the README as they are written.
 
-# marks: long one-cpu
+# marks: ci one-cpu
 test_the_first_screen() {
   local shown
   shown=$(run_doc_block README.md tcmu-mem 2>&1) || fail "$shown"
@@ -9,7 +9,7 @@ test_the_first_screen() {
   assert_nothing_left
 }
 
-# marks: long one-cpu timeout=240
+# marks: ci one-cpu timeout=240
 test_the_tour_and_the_trace() {
   local disk
   remove_runner_policy

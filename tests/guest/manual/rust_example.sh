@@ -21,7 +21,7 @@ prepare_on_host() {
   cp "$PROJECT/target/newcomer/doc/tcmu_mem/index.html" "$PREPARED/"
 }
 
-# marks: long 6.12
+# marks: ci 6.12
 test_the_example_passes_and_opens_the_documentation() {
   assert_contains "$("$PREPARED/bad_sector")" '1 passed'
   assert_contains "$(dmesg)" 'critical medium error'

@@ -51,7 +51,7 @@ test_removable() {
   run_pass removable 'SCSI.(NoMedia|PreventAllow|StartStopUnit)' "$url"
 }
 
-# marks: long one-cpu timeout=300
+# marks: ci one-cpu timeout=300
 test_at_least_200_tests_are_clean_on_some_disk() {
   local pass summary
   for pass in every_suite allow_erase two_paths read_only removable; do

@@ -5,7 +5,7 @@ PATH=$PROJECT/targetcli-scripts:$PATH
 
 lio_objects() { find "$LIO"/{core,iscsi,loopback} -maxdepth 1 \( -name 'user_*' -o -name 'iqn.*' -o -name 'naa.*' \) 2>/dev/null || true; }
 
-# marks: long one-cpu
+# marks: ci one-cpu
 test_demo_runs_and_leaves_nothing() {
   local shown
   remove_runner_policy

@@ -39,7 +39,7 @@ test_a_thin_disk_stops_at_its_limit() {
   dd if=data of="$disk" bs=1M seek=9 count=8 oflag=direct status=none
 }
 
-# marks: long one-cpu
+# marks: ci one-cpu
 test_disks_share_the_daemons_limit() {
   local one two sum
   head -c 12M /dev/urandom >data
