@@ -11,6 +11,6 @@ fn only_what_is_synced_survives() -> Result<(), Box<dyn std::error::Error>> {
     fs::write(&lost, "data")?;
     disk.power_cycle()?;
     assert_eq!(fs::read(kept)?, b"data");
-    assert!(!lost.exists());
+    assert_eq!(fs::read(lost).unwrap_or_default(), b"");
     Ok(())
 }

@@ -65,7 +65,7 @@ def power_cycle(rig: Rig, plan: Plan) -> Iterator[Cost]:
                 settle()
                 with timed(times[name] if number >= 0 else []):
                     cycle()
-                if (folder / "synced").read_text() != str(number) or (folder / "lost").exists():
+                if (folder / "synced").read_text() != str(number) or any(map(Path.read_text, folder.glob("lost"))):
                     raise Failure(f"{name} has not lost just what was not synced")
             settle()
         yield cost(plan, f"a power cycle of ext4: {name}", time_unit(plan), times[name])

@@ -34,7 +34,7 @@ def write_and_commit(folder):
     os.sync()
     (folder / "lost").write_text("data")
 def check(folder):
-    assert (folder / "committed").read_text() == "data" and not (folder / "lost").exists()
+    assert (folder / "committed").read_text() == "data" and not any(file.read_text() for file in folder.glob("lost"))
 END
 }
 

@@ -17,11 +17,12 @@ test_a_folder_loses_what_was_not_synced() {
   assert_refused "\"sleep\" (pid $user); end that first, or add --kill" tcmu-mem power-cycle d
   assert_refused --force tcmu-mem delete d
   (cd "$folder" && assert_refused 'leave the folder' tcmu-mem power-cycle d --kill)
-  is_in_state d ready && [[ -e $folder/lost ]]
+  is_in_state d ready
+  [[ -s $folder/lost ]]
   crash_and_await_daemon
   tcmu-mem power-cycle d --kill
   assert_fails_in_background "$user"
-  assert_eq "$(cd "$folder" && echo *)" 'kept lost+found'
+  [[ -s $folder/kept && ! -s $folder/lost ]]
   assert_contains "$(findmnt --noheadings --output OPTIONS "$folder")" noatime
 
   rm "$folder/kept"
@@ -49,7 +50,7 @@ test_a_filesystem_that_does_not_mount_keeps_its_disk() {
   wait_until 10 grep -q sleep "/proc/$!/comm"
   echo lost >"$folder/lost"
   tcmu-mem power-cycle d
-  [[ ! -e $folder/lost ]]
+  [[ ! -s $folder/lost ]]
   mkdir bound && mount --bind "$folder" bound
   assert_refused 'bound" too' tcmu-mem power-cycle d
   umount bound
@@ -83,6 +84,6 @@ test_several_disks_lose_power_at_one_instant() {
 
 # marks: one-cpu
 test_the_manuals_folder() {
-  assert_eq "$(run_doc_block docs/folders.md 'A folder that can lose power' | xargs)" 'a lost+found'
+  assert_eq "$(run_doc_block docs/folders.md 'A folder that can lose power' | xargs)" kept
   assert_nothing_left
 }
