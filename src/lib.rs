@@ -50,4 +50,6 @@ pub mod transport;
 pub mod vm;
 
 #[doc(inline)]
-pub use api::{Client, Disk, DiskSpec, Error, ErrorKind, Fs, PowerCycle, Result, Rule, Via};
+pub use api::{
+    Client, Disk, DiskSpec, Error, ErrorKind, Fs, PowerCycle, Result, Rule, Throttle, Via,
+};

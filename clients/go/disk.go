@@ -177,6 +177,9 @@ func (d *Disk) PowerCycleWith(others []*Disk, options ...Option) error {
 	return d.ask(nil, "power-cycle", options, names...)
 }
 
+// Throttle changes its speed, as in Throttle(Flag("like", "hdd")) or Throttle(Switch("off")).
+func (d *Disk) Throttle(options ...Option) error { return d.ask(nil, "throttle", options) }
+
 // Fault is a fault rule.
 type Fault struct {
 	ID   uint64 `json:"id"`

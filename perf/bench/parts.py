@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from . import boot, costs, crash, freeing, life, native, power
+from . import boot, costs, crash, freeing, life, native, power, throttle
 from .plan import Cost, Plan
 from .rig import Rig
 
@@ -16,10 +16,12 @@ COSTS: dict[str, tuple[Callable[[Rig, Plan], Iterator[Cost]], str]] = {
     "growth": (freeing.growth, "icount"),
     "crash": (crash.crash_costs, "icount"),
     "life": (life.life, "icount"),
+    "throttle": (throttle.throttle, "icount"),
     "power-cycle": (power.power_cycle, "icount"),
 }
 NATIVE: dict[str, Callable[[native.Host, Plan], Iterator[Cost]]] = {
     "server": native.server,
     "images": native.images,
+    "server-throttle": throttle.server_throttle,
     "boot": boot.boot,
 }

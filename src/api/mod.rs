@@ -31,11 +31,12 @@ pub use spec::format::Format;
 pub use spec::health::{Health, HealthChange};
 pub use spec::inheritance::TurnedOff;
 pub use spec::layout::{Layout, PathState, Place};
-pub use spec::options::{Cache, DeviceOptions, ImageOptions, Options, Origin};
+pub use spec::options::{Cache, DeviceOptions, ImageOptions, Options, Origin, ThrottleOptions};
 pub use spec::power::{Cut, Keep, PowerCycle};
 pub use spec::rule::{Blocks, Rule, RuleArgs, longest_hold};
 pub use spec::settings::Settings;
 pub use spec::support::MAX_DIRECT_TRANSFER;
+pub use spec::throttle::{ByClass, Bytes, Figure, Preset, Spread, Throttle};
 pub use spec::transport::{
     DeviceOrigin, IscsiAccess, NbdAddress, Transport, Via, parse_iqn, parse_portal,
 };

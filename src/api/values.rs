@@ -125,6 +125,13 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     Ok(duration)
 }
 
+/// One word that `parse_duration` reads as exactly this.
+pub fn exact_duration(time: Duration) -> String {
+    humantime::format_duration(time)
+        .to_string()
+        .replace(' ', "")
+}
+
 /// A duration whose unit may be left out.
 pub fn parse_seconds(text: &str) -> Result<Duration> {
     let duration = parse_duration(&if text.parse::<f64>().is_ok() {

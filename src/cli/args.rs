@@ -11,8 +11,8 @@ use super::scsi_debug::ScsiDebug;
 use crate::api::limits::{MAX_NBD_SOCKETS, MAX_PATHS};
 use crate::api::{
     DiskOrSnapshot, Format, Fs, HealthChange, ImageOptions, Keep, Lost, NbdAddress, Options,
-    PathState, Rule, RuleArgs, Settings, TurnedOff, Via, parse_block_size, parse_iqn, parse_mark,
-    parse_name, parse_portal, parse_seconds, parse_size, parse_timeout,
+    PathState, Rule, RuleArgs, Settings, Throttle, TurnedOff, Via, parse_block_size, parse_iqn,
+    parse_mark, parse_name, parse_portal, parse_seconds, parse_size, parse_timeout,
 };
 use crate::crash::{Fault, Schedule, Shard};
 use crate::host::Filesystem;
@@ -191,6 +191,14 @@ pub enum Command {
         name: String,
         #[command(flatten)]
         change: HealthChange,
+        #[arg(long, help = JSON)]
+        json: bool,
+    },
+    /// Make a disk slow, or with no flag say how slow it is
+    Throttle {
+        name: String,
+        #[command(flatten)]
+        change: Throttle,
         #[arg(long, help = JSON)]
         json: bool,
     },

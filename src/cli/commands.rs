@@ -104,6 +104,7 @@ fn execute(command: Command, in_process: &InProcess) -> Result<ExitCode> {
         Command::Eject { name, force } => ask(&Request::Eject { name, force })?,
         Command::Insert { name, from, image } => drive::insert(name, from.as_deref(), image)?,
         Command::Health { name, change, json } => drive::health(name, change, json)?,
+        Command::Throttle { name, change, json } => drive::throttle(name, change, json)?,
         Command::Fault(FaultCommand::Add { name, rule }) => {
             let rule = rule.try_into().map_err(BadUsage)?;
             print_lines([ask::<u64>(&Request::FaultAdd { name, rule })?])?;

@@ -1,4 +1,4 @@
-//! `insert` and `health`.
+//! `insert`, `health` and `throttle`.
 
 use std::path::Path;
 
@@ -7,7 +7,8 @@ use anyhow::Result;
 use super::connect::{ask, client};
 use super::create::ask_with_image;
 use super::output::{print_json, print_lines, progress_bar, warn};
-use crate::api::{Health, HealthChange, ImageOptions, Request};
+use super::status::BadUsage;
+use crate::api::{Health, HealthChange, ImageOptions, Request, Throttle, ThrottleOptions};
 use crate::image::Image;
 
 pub fn insert(name: String, from: Option<&Path>, options: ImageOptions) -> Result<()> {
@@ -42,4 +43,14 @@ pub fn health(name: String, change: HealthChange, json: bool) -> Result<()> {
         format!("predicts failure: {}", word(health.predict_failure)),
         format!("fails self-tests: {}", word(health.fail_self_test)),
     ])
+}
+
+pub fn throttle(name: String, change: Throttle, json: bool) -> Result<()> {
+    change.validate().map_err(BadUsage)?;
+    let only_asks = change == Throttle::default();
+    let throttle: ThrottleOptions = ask(&Request::Throttle { name, change })?;
+    if json {
+        return print_json(&throttle);
+    }
+    print_lines(only_asks.then(|| throttle.words().unwrap_or_else(|| "--off".to_owned())))
 }

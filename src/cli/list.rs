@@ -23,6 +23,12 @@ fn rows(disk: &DiskReport) -> Vec<Vec<String>> {
         (None, 0) => disk.state.clone(),
         (None, _) => format!("{}, with faults", disk.state),
     };
+    let state = state
+        + if disk.throttle.is_some() {
+            ", throttled"
+        } else {
+            ""
+        };
     let itself = row(
         &disk.name,
         disk.size,

@@ -28,7 +28,10 @@ pub fn show(arguments: &StatsArgs) -> Result<()> {
             json: true,
             ..
         } => return print_json(&before),
-        StatsArgs { watch: false, .. } => return print_totals(&before),
+        StatsArgs { watch: false, .. } => {
+            return print_totals(&before)
+                .and_then(|()| print_lines(before.iter().filter_map(throttle_line)));
+        }
         StatsArgs { json: true, .. } => print_lines([serde_json::to_string(&before)?])?,
         _ => {}
     }
@@ -99,6 +102,14 @@ fn print_totals(disks: &[StatsReport]) -> Result<()> {
             },
         ),
     )
+}
+
+fn throttle_line(disk: &StatsReport) -> Option<String> {
+    let line = format!("{} is throttled: {}", disk.name, disk.throttle.as_ref()?);
+    Some(match disk.over_limit {
+        0 => line,
+        count => format!("{line}; {count} requests ran early, at the disk's timeout"),
+    })
 }
 
 fn print_rates(disks: &[StatsReport], before: &[StatsReport], seconds: f64) -> Result<()> {

@@ -42,10 +42,15 @@ impl Config {
                 "the image has {len} bytes, which is larger than the disk's {size}; give a larger size, or none"
             );
         }
-        Ok(Config {
+        let config = Config {
             timeout_seconds: spec.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS),
             ..Config::new(&spec.name, size, block_size, spec.options.clone())
-        })
+        };
+        config
+            .options
+            .throttle
+            .check_timeout(config.timeout())
+            .map(|()| config)
     }
 
     /// A clone of `len` bytes of this disk looks like it, but has its own serial and may be written.
@@ -75,7 +80,11 @@ impl Config {
             "a clone has the write pointers of {:?}, so it cannot gain zones or change them, their blocks or their number; leave those options out, or save an image and use `from`",
             self.name
         );
-        Ok(clone)
+        clone
+            .options
+            .throttle
+            .check_timeout(clone.timeout())
+            .map(|()| clone)
     }
 
     /// All that gives a write pointer its meaning.

@@ -1,5 +1,6 @@
 //! A disk: the request pipeline, its faults and its store. It knows no kernel interface and no socket.
 
+mod clock;
 mod config;
 mod disk;
 mod fault;
@@ -14,6 +15,7 @@ mod store;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod trace;
 mod zones;
 

@@ -51,16 +51,21 @@ impl Default for Stats {
 }
 
 impl Stats {
+    /// `held` has the latency of each of its commands that has waited.
     #[inline]
-    pub(super) fn add_batch(&self, batch: &Tally, latency: Duration) {
-        let commands = batch.commands.iter().sum();
+    pub(super) fn add_batch(&self, batch: &Tally, latency: Duration, held: &[Duration]) {
+        let commands: u64 = batch.commands.iter().sum();
         if commands > 0 {
             let mut inner = self.0.lock();
             inner.tally.add(batch);
             inner.doorbells += 1;
-            inner
-                .latency_ns
-                .saturating_record_n(latency.as_nanos() as u64, commands);
+            inner.latency_ns.saturating_record_n(
+                latency.as_nanos() as u64,
+                commands.saturating_sub(held.len() as u64),
+            );
+            for time in held {
+                inner.latency_ns.saturating_record(time.as_nanos() as u64);
+            }
         }
     }
 

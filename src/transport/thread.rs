@@ -16,7 +16,11 @@ pub fn spawn_queue(name: &str, work: impl FnOnce() + Send + 'static) -> io::Resu
     std::thread::Builder::new()
         .name(name.to_owned())
         .stack_size(STACK_SIZE)
-        .spawn(work)
+        .spawn(|| {
+            // By default a wait may end 50 us late, which is longer than an SSD takes.
+            let _ = nix::sys::prctl::set_timerslack(1);
+            work()
+        })
 }
 
 /// None if it panicked. No lock is poisoned by that, and the disk's session has undone its transaction.

@@ -10,6 +10,8 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+
 use crate::abi::{CDB_LEN, SENSE_LEN};
 use crate::buffer::Buffer;
 use crate::configfs::{Backstore, retry_while};
@@ -53,6 +55,7 @@ pub struct Device {
     file: File,
     epoll: Epoll,
     waker: Waker,
+    timer: Option<TimerFd>,
     command: Command,
     gathering: Gathering,
 }
@@ -84,6 +87,7 @@ impl Device {
             file,
             epoll,
             waker,
+            timer: None,
             command: Command::default(),
             gathering: Gathering::default(),
         };
@@ -124,14 +128,16 @@ impl Device {
         if self.ring.has_work() || self.gathering.gather(|| self.ring.waiting()) {
             return Ok(Wake::Ready);
         }
-        let rounded_up = |time: Duration| {
-            EpollTimeout::try_from(time.as_micros().div_ceil(1000)).unwrap_or(EpollTimeout::MAX)
+        let timeout = match timeout {
+            None => EpollTimeout::NONE,
+            Some(Duration::ZERO) => EpollTimeout::ZERO,
+            Some(time) => self
+                .wake_after(time)
+                .map(|()| EpollTimeout::NONE)
+                .map_err(Error::at(&self.path))?,
         };
-        let mut events = [EpollEvent::empty(); 2];
-        match self
-            .epoll
-            .wait(&mut events, timeout.map_or(EpollTimeout::NONE, rounded_up))
-        {
+        let mut events = [EpollEvent::empty(); 3];
+        match self.epoll.wait(&mut events, timeout) {
             Ok(count)
                 if events[..count]
                     .iter()
@@ -146,6 +152,24 @@ impl Device {
             Err(Errno::EINTR) => Ok(Wake::Interrupted),
             Err(errno) => Err(Error::at(&self.path)(errno)),
         }
+    }
+
+    /// epoll's own timeout counts milliseconds.
+    #[cold]
+    fn wake_after(&mut self, time: Duration) -> nix::Result<()> {
+        let timer = match &mut self.timer {
+            Some(timer) => timer,
+            None => {
+                let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+                self.epoll.add(
+                    &timer,
+                    EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, WAKER_TOKEN),
+                )?;
+                self.timer.insert(timer)
+            }
+        };
+        let time = time.min(Duration::from_secs(i32::MAX as u64));
+        timer.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty())
     }
 
     /// Runs up to `limit` waiting commands in order and rings once; returns how many there were.

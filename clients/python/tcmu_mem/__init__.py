@@ -4,7 +4,7 @@
         write_and_commit(disk.mount)
         disk.power_cycle()
 
-Keywords are the flags of the `tcmu-mem` command, with `_` for `-`, and `from_` for `--from`.
+Keywords are the flags of the `tcmu-mem` command, with `_` for `-`, and `from_` and `for_` for `--from` and `--for`.
 """
 
 from ._command import Error

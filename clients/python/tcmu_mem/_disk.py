@@ -106,6 +106,10 @@ class Disk:
         """Removes the rule with this id, or all rules."""
         ask("fault clear", self.name, *([] if rule is None else [rule]))
 
+    def throttle(self, **options: Option) -> None:
+        """Changes its speed, as in `throttle(like="hdd")`, `throttle(iops=100, on="write")` or `throttle(off=True)`."""
+        ask("throttle", self.name, **options)
+
     def snapshot(self, tag: str) -> None:
         """Freezes what has reached the disk. What the page cache still holds is not in it."""
         ask("snapshot", self.name, tag)

@@ -10,8 +10,10 @@ use crate::api::error::{Error, ErrorKind, Result};
 use crate::api::protocol::Request;
 use crate::api::protocol::reports::RuleReport;
 use crate::api::spec::options::Origin;
+use crate::api::spec::options::ThrottleOptions;
 use crate::api::spec::power::{Cut, Keep, PowerCycle};
 use crate::api::spec::rule::Rule;
+use crate::api::spec::throttle::Throttle;
 use crate::api::spec::{DiskOrSnapshot, DiskSpec};
 
 /// A disk that is removed when this is dropped, or when the process dies in any way.
@@ -99,6 +101,12 @@ impl Disk {
         let mut connection = self.client.connect_or_start()?;
         connection.disk_id.clone_from(&self.id);
         connection.ask_and_close(&request)
+    }
+
+    /// Makes the disk slower or faster, while I/O runs.
+    pub fn throttle(&self, change: Throttle) -> Result<()> {
+        self.ask::<ThrottleOptions>(|name| Request::Throttle { name, change })
+            .map(drop)
     }
 
     /// Adds a fault rule, and returns its id. A read that the page cache can answer never meets it.

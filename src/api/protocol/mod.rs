@@ -5,7 +5,7 @@
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
 //! | 3 | The log's requests, `Diff`, `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, `Export`, the options' `image`, the steps of a load, an image that the daemon opens, and the fault kinds after `offline` |
-//! | 4 | A new disk's id, a hello that names one, a clone's `turned_off`, `OfLog`, a disk's `folder`, `PowerCycle` |
+//! | 4 | A new disk's id, a hello that names one, a clone's `turned_off`, `OfLog`, a disk's `folder`, `PowerCycle`, throttles, and a rule's `every` and `lasts` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -28,6 +28,7 @@ use crate::api::spec::health::HealthChange;
 use crate::api::spec::layout::PathState;
 use crate::api::spec::power::{Cut, PowerCycle};
 use crate::api::spec::rule::Rule;
+use crate::api::spec::throttle::Throttle;
 use crate::api::spec::transport::Transport;
 
 pub const PROTOCOL: u32 = 4;
@@ -213,6 +214,10 @@ pub enum Request {
         name: String,
         change: HealthChange,
     },
+    Throttle {
+        name: String,
+        change: Throttle,
+    },
 }
 
 impl Request {
@@ -221,7 +226,14 @@ impl Request {
         match self {
             Request::Create(spec) if !spec.turned_off.is_empty() || !spec.folder.is_absent() => 4,
             Request::OfLog(_) => 4,
-            Request::PowerCycle { .. } => 4,
+            Request::PowerCycle { .. } | Request::Throttle { .. } => 4,
+            Request::Create(spec)
+                if !spec.options.throttle.is_default()
+                    || spec.faults.iter().any(Rule::is_periodic_or_timed) =>
+            {
+                4
+            }
+            Request::FaultAdd { rule, .. } if rule.is_periodic_or_timed() => 4,
             Request::Create(spec)
                 if !spec.options.device.is_default()
                     || spec.options.has_padded_identity()
@@ -260,6 +272,7 @@ impl Request {
 
             Request::PowerCut { cut, .. } => cut.validate(),
             Request::Health { change, .. } => change.validate(),
+            Request::Throttle { change, .. } => change.validate(),
             Request::Trace { duration, .. } => {
                 require!(
                     *duration <= MAX_DURATION,

@@ -64,6 +64,9 @@ pub struct DiskReport {
     /// An initiator has prevented the removal of its medium.
     #[serde(default)]
     pub locked: bool,
+    /// As `throttle` would take it.
+    #[serde(default)]
+    pub throttle: Option<String>,
     pub faults: usize,
     pub snapshots: Vec<SnapshotReport>,
 }
@@ -91,6 +94,12 @@ pub struct StatsReport {
     pub name: String,
     pub size: u64,
     pub used: u64,
+    /// As `throttle` would take it.
+    #[serde(default)]
+    pub throttle: Option<String>,
+    /// Requests that ran before the throttle allowed it, since they would have timed out.
+    #[serde(default)]
+    pub over_limit: u64,
     #[serde(flatten)]
     pub totals: Totals,
 }
@@ -102,6 +111,9 @@ pub struct TraceHeader {
     pub serial: String,
     pub size: u64,
     pub block_size: u32,
+    /// As `throttle` would take it.
+    #[serde(default)]
+    pub throttle: Option<String>,
 }
 
 /// The reply that comes before an image's frames.
@@ -111,7 +123,7 @@ pub struct SaveHeader {
     pub used: u64,
 }
 
-/// Microseconds from the start of a command's batch to its doorbell.
+/// Microseconds from the start of a command's batch to its doorbell, or for a held command to its release.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Latency {
     pub p50: f64,

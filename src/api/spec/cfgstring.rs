@@ -159,6 +159,9 @@ mod tests {
             persist: true,
             origin: Some(Origin::Clone),
             device: DeviceOptions::default(),
+            throttle: Options::from_cfgstring("like=hdd;iops=5+2@flush;lat=1ms:2s@read")
+                .unwrap()
+                .throttle,
         };
         let every_key = "rev=1%20;lowest-aligned=7;io-min=4K;io-opt=none;max-transfer=4608;\
             discard=unmap+write-same-10;dg=1M;da=512;dm=1G;dz=no;wm=33553920;removable;ie;type=cdrom;\

@@ -52,6 +52,7 @@ impl Options {
             Invalid,
             "a log cannot hold what SANITIZE writes; leave record or allow-erase out"
         );
+        self.throttle.validate()?;
         self.device.validate(block_size, physical)
     }
 

@@ -15,6 +15,7 @@ pub mod rule;
 pub mod settings;
 pub mod support;
 pub mod table;
+pub mod throttle;
 pub mod transport;
 
 use std::fmt;

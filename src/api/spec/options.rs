@@ -10,6 +10,7 @@ use super::device::{DeviceType, Discard};
 use super::format::Format;
 use super::table::ShownBy::{Any, Only};
 use super::table::{Field, Row, TextParser, set_switch, table, value_of};
+use super::throttle::{ByClass, Bytes, Preset, Spread, parse_bandwidth, parse_iops, parse_latency};
 use super::transport::Interface::{NbdDevice, NbdServer, Scsi, Ublk};
 use crate::api::values::{
     choice_name, exact_size, parse_count, parse_limit, parse_physical, parse_product,
@@ -100,6 +101,9 @@ table! {
         #[command(flatten)]
         #[serde(rename = "model", skip_serializing_if = "DeviceOptions::is_default")]
         pub device: DeviceOptions,
+        #[command(flatten)]
+        #[serde(skip_serializing_if = "ThrottleOptions::is_default")]
+        pub throttle: ThrottleOptions,
         /// Users do not give it, so it has no row.
         #[arg(skip)]
         pub origin: Option<Origin>,
@@ -115,6 +119,25 @@ table! {
         #[arg(requires = "from")]
         allow_backing: bool = ["allow-backing";
             inherited: false, feature: true, Any],
+    }
+
+    #[derive(Copy)]
+    ThrottleOptions in throttle {
+        /// Be as slow as this kind of disk
+        #[arg(value_name = "DISK", ignore_case = true)]
+        like: Option<Preset> = ["like", choice::<Preset>(), choice_name; inherited: true, feature: true, Any],
+        /// Most requests a second, or none; for each class as 100@read+50@write
+        #[arg(value_name = "N")]
+        iops: Option<ByClass<u64>> = ["iops", parse_iops, text; inherited: true, feature: true, Any],
+        /// Most bytes a second, or none
+        #[arg(value_name = "SIZE")]
+        bandwidth: Option<ByClass<Bytes>> = ["bandwidth" | "bw", parse_bandwidth, text; inherited: true, feature: true, Any],
+        /// Median time of a request, and its 99th percentile, as 1ms:20ms
+        #[arg(value_name = "DURATION[:P99]")]
+        latency: Option<ByClass<Spread>> = ["latency" | "lat", parse_latency, text; inherited: true, feature: true, Any],
+        /// Decides the latencies [default: 0]
+        #[arg(value_name = "N")]
+        latency_seed: Option<u64> = ["latency-seed" | "ls", parse_count, text; inherited: true, feature: true, Any],
     }
 
     /// New options go here, since a manifest stores these by key. Sizes are in bytes. The default is a plain

@@ -10,7 +10,7 @@ use super::fault::{Effect, Fault, On};
 use super::options::Options;
 use crate::api::error::{Error, Result, error, refuse, require, usage_line};
 use crate::api::limits::MAX_DURATION;
-use crate::api::values::{choice_name, parse_duration};
+use crate::api::values::{choice_name, exact_duration, parse_duration};
 
 /// The kernel fails a command at the disk's timeout without telling us, so we give it up before then.
 pub fn longest_hold(timeout: Duration) -> Duration {
@@ -58,6 +58,8 @@ pub struct Scope {
     pub count: Option<u64>,
     pub chance: Option<f64>,
     pub seed: u64,
+    pub every: Option<u64>,
+    pub lasts: Option<Duration>,
 }
 
 /// A rule as it is typed and sent, which may contradict itself.
@@ -83,6 +85,14 @@ pub struct RuleArgs {
     /// Strike each such command with this probability, as 0.01 or 1%
     #[arg(long, value_name = "P", value_parser = parse_chance)]
     pub chance: Option<f64>,
+    /// Strike only each Nth such command
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub every: Option<u64>,
+    /// Clear the rule this long after it is added
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lasts: Option<Duration>,
     /// Decides which commands --chance strikes, and which bit `corrupt` flips
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -182,6 +192,8 @@ impl Rule {
                 count: None,
                 chance: None,
                 seed: 0,
+                every: None,
+                lasts: None,
             },
         }
     }
@@ -207,9 +219,17 @@ impl TryFrom<RuleArgs> for Rule {
             count,
             chance,
             seed,
+            every,
+            lasts,
             sense,
             delay,
         } = args;
+        require!(every != Some(0), Invalid, "`every` is at least 1");
+        require!(
+            lasts.is_none_or(|time| !time.is_zero() && time <= MAX_DURATION),
+            Invalid,
+            "`for` is more than 0, and at most 24h"
+        );
         lba.map(check_blocks).transpose()?;
         chance.map(check_chance).transpose()?;
         sense.map(|sense| check_sense(&sense)).transpose()?;
@@ -233,6 +253,8 @@ impl TryFrom<RuleArgs> for Rule {
                 count,
                 chance,
                 seed,
+                every,
+                lasts,
             },
         };
         let (traits, on) = (rule.fault.traits(), rule.strikes());
@@ -276,6 +298,8 @@ impl From<Rule> for RuleArgs {
             count,
             chance,
             seed,
+            every,
+            lasts,
         } = scope;
         let (sense, delay) = match fault {
             Fault::Error(sense) => (sense, None),
@@ -290,6 +314,8 @@ impl From<Rule> for RuleArgs {
             count,
             chance,
             seed,
+            every,
+            lasts,
             sense,
             delay,
         }
@@ -343,6 +369,16 @@ impl Rule {
         self.fault.traits().can_hold
     }
 
+    /// Whether it holds requests until it ends by itself, so that none should fail.
+    pub fn is_stall(&self) -> bool {
+        self.fault == Fault::Hang && self.scope.lasts.is_some()
+    }
+
+    /// Whether it needs what the first releases' rules lack.
+    pub fn is_periodic_or_timed(&self) -> bool {
+        self.scope.every.is_some() || self.scope.lasts.is_some()
+    }
+
     #[inline]
     pub fn strikes(&self) -> On {
         self.scope
@@ -364,6 +400,11 @@ impl Rule {
             !matches!(self.fault, Fault::Delay(delay) if delay >= longest),
             Invalid,
             "a delay must end well before the disk's timeout of {timeout}; keep it under {longest:?}, or create the disk with a longer `timeout`"
+        );
+        require!(
+            !self.is_stall() || self.scope.lasts < Some(longest),
+            Invalid,
+            "a hang of that length would outlast the disk's timeout of {timeout}, and fail its commands; keep `for` under {longest:?}, or create the disk with a longer `timeout`"
         );
         Ok(())
     }
@@ -414,6 +455,8 @@ impl fmt::Display for Rule {
             ("lba", args.lba.map(blocks)),
             ("after", (args.after > 0).then(|| args.after.to_string())),
             ("count", args.count.map(|count| count.to_string())),
+            ("every", args.every.map(|every| every.to_string())),
+            ("for", args.lasts.map(exact_duration)),
             ("chance", args.chance.map(|chance| chance.to_string())),
             ("seed", (args.seed > 0).then(|| args.seed.to_string())),
             (
@@ -421,14 +464,7 @@ impl fmt::Display for Rule {
                 args.sense
                     .map(|[key, code, qualifier]| format!("{key:02X}/{code:02X}/{qualifier:02X}")),
             ),
-            (
-                "delay",
-                args.delay.map(|delay| {
-                    humantime::format_duration(delay)
-                        .to_string()
-                        .replace(' ', "")
-                }),
-            ),
+            ("delay", args.delay.map(exact_duration)),
         ];
         write!(out, "{}", choice_name(&args.kind))?;
         flags.iter().try_for_each(|(flag, value)| {

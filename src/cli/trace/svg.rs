@@ -231,10 +231,14 @@ pub fn draw(header: &TraceHeader, bins: &Bins, dropped: u64) -> String {
     ));
     let commands = bins.commands();
     let title = format!(
-        "{} ({}, serial {}): {commands} commands, {dropped} dropped",
+        "{} ({}, serial {}): {commands} commands, {dropped} dropped{}",
         header.name,
         human_size(header.size),
-        header.serial
+        header.serial,
+        header
+            .throttle
+            .as_ref()
+            .map_or(String::new(), |words| format!(", {words}"))
     );
     canvas.text(LEFT, 26, r#"font-size="15" font-weight="bold""#, &title);
     canvas.legend(bins);
@@ -308,6 +312,7 @@ mod tests {
                 serial: "a<b>&\"c".into(),
                 size: 1 << 40,
                 block_size: 512,
+                throttle: None,
             },
             &bins,
             7,

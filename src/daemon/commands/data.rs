@@ -174,6 +174,7 @@ pub fn trace(connection: &mut Connection, entry: &Entry, duration: Duration) -> 
     let (disk, config) = (&entry.disk, entry.disk.config());
     let header = TraceHeader {
         serial: identity(&config, entry.backstore().as_ref()).serial,
+        throttle: config.options.throttle.words(),
         name: config.name,
         size: config.size,
         block_size: config.block_size,

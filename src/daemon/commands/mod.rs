@@ -109,6 +109,9 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
             data::rollback(connection, &entry(&name)?, &tag, client).map(done)?
         }
         Request::FaultAdd { name, rule } => faults::add(connection, &*entry(&name)?, rule)?.into(),
+        Request::Throttle { name, change } => {
+            to_value(faults::throttle(&*entry(&name)?, &change)?)?
+        }
         Request::FaultList { name } => to_value(disk(&name)?.report_faults())?,
         Request::FaultClear { name, id } => faults::clear(&*entry(&name)?, id).map(done)?,
         Request::PowerCut { name, cut } => disk(&name)?.power_cut(cut).map(done)?,

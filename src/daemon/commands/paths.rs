@@ -233,6 +233,7 @@ pub fn attach(
         }
     } else if plugged.iter().any(|path| path.device().is_some()) {
         entry.mend_link(Export::all);
+        faults::tell_paths(entry);
     }
     attached.map(|()| plugged.iter().map(AnyPath::address).collect())
 }

@@ -75,7 +75,8 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
             ..options.device.clone()
         },
         locked: metadata.tray.locked,
-        faults: metadata.faults.rules().len(),
+        throttle: options.throttle.words(),
+        faults: disk.report_faults().len(),
         snapshots: disk.report_snapshots(),
     }
 }
@@ -102,6 +103,8 @@ pub fn stats(daemon: &Daemon, name: Option<&str>) -> Result<Vec<StatsReport>> {
         let used = entry.disk.state().used_bytes();
         StatsReport {
             totals: entry.disk.stats.totals(config.block_size),
+            throttle: config.options.throttle.words(),
+            over_limit: entry.disk.state().over_limit(),
             name: config.name,
             size: config.size,
             used,

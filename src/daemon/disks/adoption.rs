@@ -238,9 +238,14 @@ fn add(daemon: &Daemon, backstore: &Backstore, disk: Arc<Disk>) -> Arc<Entry> {
 fn waiting_for(daemon: &Daemon, backstore: &Backstore, geometry: &Geometry) -> Option<Arc<Entry>> {
     let entry = daemon.registry.get(disk_name(daemon, backstore)).ok()?;
     let config = entry.disk.config();
-    let is_alike = Options::from_cfgstring(&backstore.config)
-        .is_ok_and(|options| options == config.options)
-        && geometry.block_size == config.block_size;
+    // `throttle` changes the disk and not its cfgstring.
+    let throttle = config.options.throttle;
+    let is_alike = Options::from_cfgstring(&backstore.config).is_ok_and(|options| {
+        Options {
+            throttle,
+            ..options
+        } == config.options
+    }) && geometry.block_size == config.block_size;
     let others = entry.backstores();
     let waits = if others.is_empty() {
         config.options.persist

@@ -136,7 +136,7 @@ _ => explain(error),
             let erased = state.volume.erase();
             erased.map_err(|error| Error::from(error).during("cannot remove the disk's store"))?;
             state.runtime.deleted = true;
-            state.runtime.generation += 1;
+            state.fail_held();
             Ok::<_, Error>(())
         })?;
         self.deletion_watchers.wake();
@@ -234,7 +234,7 @@ _ => explain(error),
         self.change_and_collect(move |state| {
             state.require_data()?;
             state.roll_to(&snapshot);
-            state.runtime.generation += 1;
+            state.fail_held();
             state.runtime.draining = false;
             state.raise(Attention::MediumChanged);
             Ok(())

@@ -61,7 +61,7 @@ impl State {
 
     /// No request that is held for one medium may run on the next.
     fn announce_medium(&mut self) {
-        self.runtime.generation += 1;
+        self.fail_held();
         self.runtime.eject_requested = false;
         self.raise(Attention::MediumChanged);
     }
@@ -92,7 +92,7 @@ impl Disk {
             let (volatile, locked) = (state.config().options.is_volatile(), tray.locked && !force);
 state.check_can_edit()?;
 if volatile { state.volume.flush(); }
-state.runtime.generation += 1;
+state.fail_held();
 state.runtime.eject_requested = false;
 state.edit_regardless(|metadata| metadata.tray = Tray { ejected: true, locked });
 Ok(())

@@ -1,11 +1,11 @@
-//! What an administrator does to make a disk misbehave, or to watch it: rules, power and traces.
+//! What an administrator does to make a disk misbehave, or to watch it: rules, throttles, power and traces.
 
 use std::sync::Arc;
 
 use scsi::Attention;
 
 use super::{Disk, State};
-use crate::api::{Cut, Keep, Result, Rule, RuleReport, refuse, require};
+use crate::api::{Cut, Keep, Result, Rule, RuleReport, Throttle, ThrottleOptions, refuse, require};
 use crate::engine::fault::draw;
 use crate::engine::metadata::Phase;
 use crate::engine::trace::Trace;
@@ -40,7 +40,7 @@ impl State {
         self.volume.drop_cache();
         self.reload_zones(before);
         self.recover_zones(true);
-        self.runtime.generation += 1;
+        self.fail_held();
         Ok(())
     }
 }
@@ -140,6 +140,20 @@ impl Disk {
         })
     }
 
+    /// Returns the throttle from now on. Like `clear_faults`, turning it off works on a full tmpfs.
+    pub fn change_throttle(&self, change: &Throttle) -> Result<ThrottleOptions> {
+        self.change(|state| {
+            state.require_data()?;
+            let new = change.applied_to(state.config().options.throttle);
+            new.check_timeout(state.config().timeout())?;
+            if new.is_on() {
+                state.check_can_edit()?;
+            }
+            state.edit_regardless(|metadata| metadata.config.options.throttle = new);
+            Ok(new)
+        })
+    }
+
     /// It works on a full tmpfs too, since it is what frees a hung disk.
     pub fn clear_faults(&self, id: Option<u64>) -> Result<()> {
         self.change(|state| {
@@ -164,7 +178,7 @@ impl Disk {
     /// nothing waits for them.
     pub fn suspend_faults(&self) -> Suspension<'_> {
         self.change(|state| {
-            state.runtime.generation += 1;
+            state.fail_held();
             state.runtime.removals += 1;
         });
         Suspension(self)
@@ -174,7 +188,7 @@ impl Disk {
     /// on. It is for writing out page caches just before that, which leaves nothing of those writes.
     pub fn while_draining<T>(&self, work: impl FnOnce() -> T) -> T {
         self.change(|state| {
-            state.runtime.generation += 1;
+            state.fail_held();
             state.runtime.draining = true;
         });
         let outcome = work();

@@ -201,7 +201,7 @@ impl Disk {
             if state.config().options.device.record {
                 state.volume.restart_log();
             }
-            state.runtime.generation += 1;
+            state.fail_held();
             Ok(instant.digest(&recording.base))
         })
     }

@@ -38,6 +38,8 @@ pub struct Session<'a> {
     /// The log's length before this batch.
     log_start: Option<u64>,
     arrivals: u64,
+    /// How long each request has waited that this batch has released.
+    pub(in crate::engine) waits: Vec<Duration>,
 }
 
 impl Disk {
@@ -60,6 +62,7 @@ impl Disk {
             transaction: None,
             log_start: None,
             arrivals: 0,
+            waits: Vec::new(),
         }
     }
 }
@@ -134,6 +137,12 @@ impl Session<'_> {
         }
     }
 
+    #[cold]
+    pub(in crate::engine) fn clear_ended_rules(&mut self, now: Instant) {
+        self.exclusive()
+            .edit_regardless(|metadata| metadata.faults.clear_ended(now));
+    }
+
     pub(in crate::engine) fn cut_power_as_armed(&mut self) {
         let state = self.exclusive();
         if let Some(Err(error)) = state
@@ -169,7 +178,7 @@ impl Session<'_> {
     #[inline]
     pub fn leave(self, latency: Duration) {
         drop(self.guard);
-        self.disk.stats.add_batch(&self.tally, latency);
+        self.disk.stats.add_batch(&self.tally, latency, &self.waits);
     }
 
     pub(in crate::engine) fn begin(&mut self) -> Result<(), StoreError> {

@@ -14,6 +14,7 @@ use crate::engine::manifest::{MOST_RUNS_WITHOUT_JOURNAL, Manifest};
 use crate::engine::metadata::{Metadata, Phase};
 use crate::engine::request::Failure;
 use crate::engine::store::{Frozen, Volume};
+use crate::engine::throttle::Throttle;
 use crate::engine::trace::Trace;
 use crate::engine::zones::Zones;
 
@@ -32,7 +33,7 @@ pub struct State {
 pub struct Runtime {
     /// Grows with every change that a queue has to notice, and is never 0.
     revision: u64,
-    /// No outage, fault rule, trace, log or zones.
+    /// No outage, fault rule, throttle, trace, log or zones.
     plain: bool,
     /// Grows with every power cut and rollback, after which no held request may run.
     pub generation: u64,
@@ -48,6 +49,8 @@ pub struct Runtime {
     /// Likewise: a CD-ROM's button has been pressed.
     pub eject_requested: bool,
     pub trace: Option<Arc<Trace>>,
+    pub throttle: Throttle,
+    throttled: bool,
     /// The starts of the zones whose pointers have moved behind the back of this machine's kernel.
     pub moved_zones: BTreeSet<u64>,
     /// Those that this kernel is being told of, by a write that has to fail.
@@ -148,6 +151,26 @@ impl State {
         self.volume.counters()[STALE_COUNTER].store(any.into(), Relaxed);
     }
 
+    #[inline]
+    pub fn is_throttled(&self) -> bool {
+        self.runtime.throttled
+    }
+
+    pub fn over_limit(&self) -> u64 {
+        self.runtime.throttle.over_limit()
+    }
+
+    /// Whether a rule or the throttle may keep a request waiting.
+    pub fn can_hold(&self) -> bool {
+        self.is_throttled() || self.metadata.faults.can_hold()
+    }
+
+    /// None of them may run after this.
+    pub(super) fn fail_held(&mut self) {
+        self.runtime.generation += 1;
+        self.runtime.throttle.cancel_bookings();
+    }
+
     pub fn used_bytes(&self) -> u64 {
         self.volume.used_bytes()
     }
@@ -225,7 +248,10 @@ impl State {
                 .limit
                 .filter(|limit| limit < size || *size == 0 || options.device.record),
         );
+        self.runtime.throttle.follow(&options.throttle);
+        self.runtime.throttled = options.throttle.is_on();
         self.runtime.plain = self.outage().is_none()
+            && !self.runtime.throttled
             && self.metadata.faults.is_empty()
             && self.runtime.trace.is_none()
             && !options.device.record

@@ -64,12 +64,17 @@ impl Active {
             })
     }
 
-    /// Whether `--after` and `--chance` pick the request that it has seen at this position.
+    /// Whether `--after`, `--every` and `--chance` pick the request that it has seen at this position.
     fn picks(&self, position: u64) -> bool {
         let unlucky = |chance| {
             (draw(self.rule.scope().seed, position) >> 11) as f64 / ((1u64 << 53) as f64) < chance
         };
-        position >= self.rule.scope().after && self.rule.scope().chance.is_none_or(unlucky)
+        let scope = self.rule.scope();
+        position >= scope.after
+            && scope
+                .every
+                .is_none_or(|every| (position - scope.after) % every == every - 1)
+            && scope.chance.is_none_or(unlucky)
     }
 
     /// Counts a hit unless `--count` is spent, in one step, since several queues may want the last one.

@@ -6,9 +6,12 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use std::time::{Duration, Instant};
+
 use super::runs::Runs;
 use crate::api::limits::MAX_RULES;
 use crate::api::{Blocks, Cut, Fault, Result, Rule, RuleReport, error, require};
+use crate::engine::clock::uptime;
 
 /// The counter of writes and flushes since a power cut was armed. Each rule has two after it.
 pub(super) const ARMED_COUNTER: usize = 0;
@@ -21,6 +24,8 @@ pub struct Active {
     pub rule: Rule,
     /// The blocks that it still strikes. Only those of a bad sector ever change.
     pub blocks: Option<Runs>,
+    /// The machine's uptime at which it clears itself.
+    pub ends: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -35,6 +40,10 @@ impl Active {
     /// Commands seen, and hits.
     pub(super) fn counters<'a>(&self, counters: &'a [AtomicU64]) -> (&'a AtomicU64, &'a AtomicU64) {
         (&counters[1 + 2 * self.slot], &counters[2 + 2 * self.slot])
+    }
+
+    fn has_ended(&self, now: Instant) -> bool {
+        self.ends.is_some_and(|ends| uptime(now) >= ends)
     }
 
     fn bad_blocks(&self) -> Option<&Runs> {
@@ -60,6 +69,7 @@ impl Faults {
                     && rules[..index]
                         .iter()
                         .all(|other| other.slot != active.slot && other.id != active.id)
+                    && active.ends.is_some() == active.rule.scope().lasts.is_some()
                     && active.blocks.is_some() == active.rule.scope().lba.is_some()
                     && runs.all(|run| run.last < blocks),
                 Invalid,
@@ -98,11 +108,34 @@ impl Faults {
         self.rules.iter().any(|active| active.rule.can_hold())
     }
 
+    /// Whether a rule holds requests until it ends.
+    pub fn has_stall(&self) -> bool {
+        self.rules.iter().any(|active| active.rule.is_stall())
+    }
+
+    /// It asks for the time only if a rule has an end.
+    pub fn any_has_ended(&self, now: impl Fn() -> Instant) -> bool {
+        self.rules
+            .iter()
+            .any(|active| active.ends.is_some() && active.has_ended(now()))
+    }
+
+    pub fn clear_ended(&mut self, now: Instant) {
+        self.rules.retain(|active| !active.has_ended(now));
+    }
+
+    /// How long this rule has left, if it has an end.
+    pub fn time_left(&self, id: u64, now: Instant) -> Option<Duration> {
+        let active = self.rules.iter().find(|active| active.id == id)?;
+        Some(active.ends?.saturating_sub(uptime(now)))
+    }
+
     pub fn has_rule(&self, id: u64) -> bool {
         self.rules.iter().any(|active| active.id == id)
     }
 
     pub fn add(&mut self, rule: Rule, counters: &[AtomicU64]) -> Result<u64> {
+        self.clear_ended(Instant::now());
         let slot = (0..MAX_RULES).find(|&slot| self.rules.iter().all(|active| active.slot != slot));
         let (slot, id) = slot.zip(self.last_id.checked_add(1)).ok_or_else(|| {
             error!(
@@ -114,6 +147,7 @@ impl Faults {
             id,
             slot,
             blocks: rule.scope().lba.and_then(|blocks| Runs::of(&[blocks])),
+            ends: rule.scope().lasts.map(|time| uptime(Instant::now()) + time),
             rule,
         };
         let (seen, hits) = active.counters(counters);
@@ -179,7 +213,12 @@ impl Faults {
                     .map(|runs| runs.iter().map(|run| run.last - run.first + 1).sum()),
             }
         };
-        let mut reports: Vec<_> = self.rules.iter().map(report).collect();
+        let mut reports: Vec<_> = self
+            .rules
+            .iter()
+            .filter(|active| !active.has_ended(Instant::now()))
+            .map(report)
+            .collect();
         reports.sort_by_key(|report| report.id);
         reports
     }

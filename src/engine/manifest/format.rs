@@ -134,6 +134,9 @@ pub struct ActiveRule {
     pub slot: usize,
     pub rule: Rule,
     pub blocks: Option<Vec<Blocks>>,
+    /// A reading of CLOCK_MONOTONIC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ends: Option<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -148,6 +151,10 @@ pub struct Rule {
     pub seed: u64,
     pub sense: Option<[u8; 3]>,
     pub delay: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub every: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lasts: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

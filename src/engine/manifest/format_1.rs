@@ -131,6 +131,7 @@ fn a_store_of_the_first_format_opens() {
         cache: Some(Cache::Volatile),
         persist: false,
         device: Default::default(),
+        throttle: Default::default(),
         origin: Some(Origin::Run),
     };
     assert_eq!(parent.config.options, options);

@@ -61,7 +61,8 @@ impl format::ActiveRule {
         format::ActiveRule {
             id: active.id,
             slot: active.slot,
-            rule: convert!(rule => format::Rule { after, count, chance, seed, sense, delay; on, lba; kind: rule.kind.into() }),
+            ends: active.ends,
+            rule: convert!(rule => format::Rule { after, count, chance, seed, sense, delay, every, lasts; on, lba; kind: rule.kind.into() }),
             blocks: active
                 .blocks
                 .as_ref()
@@ -70,7 +71,7 @@ impl format::ActiveRule {
     }
 
     fn restore(&self) -> Result<Active> {
-        let rule = convert!(self.rule => RuleArgs { after, count, chance, seed, sense, delay; on, lba; kind: self.rule.kind.into() });
+        let rule = convert!(self.rule => RuleArgs { after, count, chance, seed, sense, delay, every, lasts; on, lba; kind: self.rule.kind.into() });
         let runs = |runs: &Vec<format::Blocks>| {
             let runs: Vec<Blocks> = runs.iter().map(|&run| run.into()).collect();
             Runs::of(&runs).ok_or_else(|| error!(Invalid, "rule {} makes no sense", self.id))
@@ -78,6 +79,7 @@ impl format::ActiveRule {
         Ok(Active {
             id: self.id,
             slot: self.slot,
+            ends: self.ends,
             rule: rule.try_into()?,
             blocks: self.blocks.as_ref().map(runs).transpose()?,
         })
@@ -147,7 +149,7 @@ mount: metadata.mount.as_ref().map(|mount| convert!(mount => format::Mount { opt
         };
         let mut options = convert!(self.options => Options {
             physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin;
-            device: Default::default(), image: image
+            device: Default::default(), throttle: Default::default(), image: image
         });
         for (key, value) in &self.options.model {
             let row = Options::row(key)
@@ -240,7 +242,7 @@ mount: self.mount.as_ref().map(|mount| convert!(mount => Mount { options, point,
 }
 
 /// Each feature that is neither an option nor a kind of fault, and whether a manifest uses it.
-const FEATURES: [(&str, Uses); 5] = [
+const FEATURES: [(&str, Uses); 7] = [
     ("padded-identity", |disk| {
         disk.options()
             .is_ok_and(|options| options.has_padded_identity())
@@ -248,6 +250,15 @@ const FEATURES: [(&str, Uses); 5] = [
     ("health", |disk| disk.health.is_some()),
     ("endpoints", |disk| !disk.endpoints.is_empty()),
     ("mount", |disk| disk.mount.is_some()),
+    ("fault-every", |disk| {
+        disk.faults
+            .rules
+            .iter()
+            .any(|active| active.rule.every.is_some())
+    }),
+    ("fault-for", |disk| {
+        disk.faults.rules.iter().any(|active| active.ends.is_some())
+    }),
     ("journal", |disk| {
         let runs = disk.faults.rules.iter().flat_map(|active| &active.blocks);
         runs.map(Vec::len).sum::<usize>() > MOST_RUNS_WITHOUT_JOURNAL

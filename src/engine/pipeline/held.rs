@@ -1,10 +1,10 @@
-//! Requests that a rule keeps waiting while others pass them.
+//! Requests that a rule or the throttle keeps waiting while others pass them.
 
 use std::time::{Duration, Instant};
 
 use crate::api::longest_hold;
 use crate::engine::disk::{Session, State};
-use crate::engine::fault::Hold;
+use crate::engine::fault::{Distortion, Hold};
 use crate::engine::request::{Failure, Operation, Request};
 
 /// As a SCSI initiator would pause after BUSY.
@@ -14,10 +14,23 @@ const RETURN_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fate {
-    Run,
+    Run(Option<Distortion>),
+    /// The rules have let it pass, and the throttle comes next.
+    Throttle(Option<Distortion>),
     /// The rules judge it again.
     Retry,
     Fail(Failure),
+}
+
+#[derive(Clone, Copy)]
+enum Cause {
+    /// It waits to be tried again.
+    Busy,
+    Rule(u64),
+    Throttle {
+        epoch: u64,
+        distortion: Option<Distortion>,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -25,49 +38,86 @@ pub struct Wait {
     pub since: Instant,
     /// The entries of the disk's log that had completed by then.
     pub log_len: u64,
-    /// None while it waits to be tried again.
-    rule: Option<u64>,
+    cause: Cause,
     ends: Option<Instant>,
     deadline: Instant,
+    /// Nothing may land after this.
+    last_chance: Instant,
     generation: u64,
 }
 
 impl Wait {
     /// The client's clock started at `sent`, and gives up after `timeout`.
-    pub fn new(session: &Session, (sent, timeout): (Instant, Duration)) -> Wait {
+    pub fn new(session: &Session, now: Instant, (sent, timeout): (Instant, Duration)) -> Wait {
         Wait {
             log_len: session.completed_log_entries_so_far(),
-            since: Instant::now(),
-            rule: None,
+            since: now,
+            cause: Cause::Busy,
             ends: None,
             deadline: sent + longest_hold(timeout),
+            last_chance: sent + (longest_hold(timeout) + timeout) / 2,
             generation: session.state().runtime.generation,
         }
     }
 
-    pub fn for_rule(self, hold: Hold) -> Wait {
+    pub fn for_rule(self, hold: Hold, state: &State, now: Instant) -> Wait {
+        let left = state.metadata().faults.time_left(hold.rule, now);
         Wait {
-            rule: Some(hold.rule),
-            ends: hold.delay.map(|delay| Instant::now() + delay),
+            cause: Cause::Rule(hold.rule),
+            ends: hold
+                .delay
+                .into_iter()
+                .chain(left)
+                .min()
+                .map(|time| now + time),
             ..self
         }
     }
 
-    pub fn for_retry(self) -> Wait {
+    pub fn for_retry(self, now: Instant) -> Wait {
         Wait {
-            rule: None,
-            ends: Some(Instant::now() + RETRY_PAUSE),
+            cause: Cause::Busy,
+            ends: Some(now + RETRY_PAUSE),
             ..self
         }
+    }
+
+    /// Books the request with the throttle. None if it may run at once.
+    pub fn for_throttle(
+        self,
+        request: &Request,
+        distortion: Option<Distortion>,
+        state: &State,
+        now: Instant,
+    ) -> Option<Wait> {
+        let throttle = &state.runtime.throttle;
+        let ends = throttle.book(request, state.config().size, now, self.deadline);
+        (ends > now).then_some(Wait {
+            cause: Cause::Throttle {
+                epoch: throttle.epoch,
+                distortion,
+            },
+            ends: Some(ends),
+            ..self
+        })
     }
 
     fn fate(&self, state: &State, now: Instant) -> Option<Fate> {
         let is_over = self.ends.is_some_and(|ends| now >= ends);
-        match self.rule {
+        match self.cause {
             _ if self.generation != state.runtime.generation => Some(Fate::Fail(Failure::Stale)),
+            // A slow disk fails nothing, unless the daemon has stood still until the client may have given up.
+            Cause::Throttle { distortion, .. } if is_over && now < self.last_chance => {
+                Some(Fate::Run(distortion))
+            }
             _ if now >= self.deadline => Some(Fate::Fail(Failure::TimedOut)),
-            Some(rule) => (is_over || !state.metadata().faults.has_rule(rule)).then_some(Fate::Run),
-            None => is_over.then_some(Fate::Retry),
+            Cause::Throttle { epoch, distortion } => {
+                (epoch != state.runtime.throttle.epoch).then_some(Fate::Throttle(distortion))
+            }
+            Cause::Rule(rule) => {
+                (is_over || !state.metadata().faults.has_rule(rule)).then_some(Fate::Throttle(None))
+            }
+            Cause::Busy => is_over.then_some(Fate::Retry),
         }
     }
 }
@@ -123,13 +173,12 @@ impl<T> Held<T> {
     }
 
     #[inline]
-    pub fn time_to_next(&self) -> Option<Duration> {
+    pub fn next(&self) -> Option<Instant> {
         let next = |Waiting { wait, .. }: &Waiting<T>| {
             wait.ends
                 .map_or(wait.deadline, |ends| ends.min(wait.deadline))
         };
-        let next = self.waiting.iter().map(next).min()?;
-        Some(next.saturating_duration_since(Instant::now()))
+        self.waiting.iter().map(next).min()
     }
 
     fn first_due(&self, state: &State, now: Instant) -> Option<(usize, Fate)> {
@@ -141,8 +190,8 @@ impl<T> Held<T> {
         fates.find_map(|(index, fate)| Some((index, fate?)))
     }
 
-    pub fn any_due(&self, state: &State) -> bool {
-        self.first_due(state, Instant::now()).is_some()
+    pub fn any_due(&self, state: &State, now: Instant) -> bool {
+        self.first_due(state, now).is_some()
     }
 
     /// Takes the oldest request whose wait was over by `now`.

@@ -1,8 +1,8 @@
 //! The one road from a request to its outcome:
 //!
 //! ```text
-//! validate ─► power ─► faults ─► zones or log ─► store ─► account
-//!                        └─► held ─┘
+//! validate ─► power ─► faults ─► throttle ─► zones or log ─► store ─► account
+//!                        └─► held ◄─┘
 //! ```
 //!
 //! A plain disk has no use for the stages between the first and the store, and skips them with one branch.
@@ -14,6 +14,8 @@ mod limit_tests;
 mod medium;
 mod recorded;
 mod single_pages;
+#[cfg(test)]
+mod throttle_tests;
 mod zoned;
 #[cfg(test)]
 mod zoned_tests;
@@ -53,9 +55,14 @@ pub trait Responder {
         outcome: Outcome,
     ) -> Result<(), Self::Error>;
 
+    /// The clock of every wait.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
     /// When the client's clock for a request that comes now has started, and how long it runs.
     fn timeout(&self, state: &State) -> (Instant, Duration) {
-        (Instant::now(), state.config().timeout())
+        (self.now(), state.config().timeout())
     }
 
     /// Whether its replies have to be sent before another held request is released.
@@ -97,7 +104,14 @@ fn check_power(state: &State, request: &Request) -> Result<(), Failure> {
         .map_or(Ok(()), Err)
 }
 
-fn judge(session: &mut Session, request: &Request) -> Result<Verdict, Failure> {
+fn judge(
+    session: &mut Session,
+    request: &Request,
+    now: impl Fn() -> Instant,
+) -> Result<Verdict, Failure> {
+    if session.state().metadata().faults.any_has_ended(&now) {
+        session.clear_ended_rules(now());
+    }
     let state = session.state();
     validate(state, request)?;
     check_power(state, request)?;
@@ -125,6 +139,12 @@ fn judge(session: &mut Session, request: &Request) -> Result<Verdict, Failure> {
         .metadata()
         .faults
         .judge(request, state.config().block_size, state.volume.counters()))
+}
+
+/// Nothing slows the removal of a disk, or the writes that a rollback is about to undo.
+#[inline]
+fn meets_throttle(state: &State) -> bool {
+    state.is_throttled() && state.runtime.removals == 0 && !state.runtime.draining
 }
 
 fn run<R: Responder>(
@@ -209,32 +229,53 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
                 .runtime
                 .trace
                 .as_ref()
-                .map(|_| Instant::now())
+                .map(|_| responder.now())
         });
         let new_wait = |session: &Session, responder: &R| {
-            earlier.unwrap_or_else(|| Wait::new(session, responder.timeout(session.state())))
+            earlier.unwrap_or_else(|| {
+                Wait::new(session, responder.now(), responder.timeout(session.state()))
+            })
         };
         let wait = match self.held.take_returned(&request, session.state()) {
             Some(wait) => wait,
-            None => match judge(session, &request).unwrap_or_else(Verdict::Fail) {
-                Verdict::Hold(hold) => new_wait(session, responder).for_rule(hold),
-                Verdict::Fail(Failure::Busy | Failure::QueueFull) if !R::CAN_SAY_BUSY => {
-                    new_wait(session, responder).for_retry()
+            None => {
+                match judge(session, &request, || responder.now()).unwrap_or_else(Verdict::Fail) {
+                    Verdict::Hold(hold) => new_wait(session, responder).for_rule(
+                        hold,
+                        session.state(),
+                        responder.now(),
+                    ),
+                    Verdict::Fail(Failure::Busy | Failure::QueueFull) if !R::CAN_SAY_BUSY => {
+                        new_wait(session, responder).for_retry(responder.now())
+                    }
+                    Verdict::Fail(failure) => {
+                        return finish(
+                            session,
+                            responder,
+                            ticket,
+                            &request,
+                            (failure.into(), since),
+                        );
+                    }
+                    Verdict::Run(distortion) => {
+                        let state = session.state();
+                        let wait = meets_throttle(state).then(|| {
+                            new_wait(session, responder).for_throttle(
+                                &request,
+                                distortion,
+                                state,
+                                responder.now(),
+                            )
+                        });
+                        let Some(wait) = wait.flatten() else {
+                            let outcome =
+                                run(session, responder, ticket, &request, distortion, earlier);
+                            return finish(session, responder, ticket, &request, (outcome, since));
+                        };
+                        wait
+                    }
                 }
-                Verdict::Fail(failure) => {
-                    return finish(
-                        session,
-                        responder,
-                        ticket,
-                        &request,
-                        (failure.into(), since),
-                    );
-                }
-                Verdict::Run(distortion) => {
-                    let outcome = run(session, responder, ticket, &request, distortion, earlier);
-                    return finish(session, responder, ticket, &request, (outcome, since));
-                }
-            },
+            }
         };
         self.held.push(Waiting {
             ticket: ticket.to_owned(),
@@ -258,7 +299,8 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
     /// How long until the clock decides a held request's fate.
     #[inline]
     pub fn time_to_next_release(&self) -> Option<Duration> {
-        self.held.time_to_next()
+        let next = self.held.next()?;
+        Some(next.saturating_duration_since(Instant::now()))
     }
 
     /// Ends the held requests whose wait is over, and returns when the first of them came.
@@ -268,13 +310,13 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
         session: &mut Session,
         responder: &mut R,
     ) -> Result<Option<Instant>, R::Error> {
-        if !self.held.any_due(session.state()) {
+        if !self.held.any_due(session.state(), responder.now()) {
             return Ok(None);
         }
         // A write that took the lock only as it ran would let a rollback pass between its fate and its data.
         session.exclusive();
         // With a running clock, requests that are tried again could keep the lock for ever.
-        let (mut first, now) = (None, Instant::now());
+        let (mut first, now) = (None, responder.now());
         while !responder.is_full()
             && let Some((
                 Waiting {
@@ -285,17 +327,33 @@ impl<T: ToOwned + ?Sized> Pipeline<T> {
                 fate,
             )) = self.held.take_due(session.state(), now)
         {
+            if let Fate::Throttle(distortion) = fate
+                && meets_throttle(session.state())
+                && let Some(wait) = wait.for_throttle(&request, distortion, session.state(), now)
+            {
+                self.held.push(Waiting {
+                    ticket,
+                    request,
+                    wait,
+                });
+                continue;
+            }
             first = first.or(Some(wait.since));
             let ticket = ticket.borrow();
             zoned::place_append(session, &mut request);
             let outcome = match (check_power(session.state(), &request), fate) {
                 (Err(failure), _) | (_, Fate::Fail(failure)) => failure.into(),
-                (_, Fate::Run) => run(session, responder, ticket, &request, None, Some(wait)),
+                (_, Fate::Run(distortion) | Fate::Throttle(distortion)) => {
+                    run(session, responder, ticket, &request, distortion, Some(wait))
+                }
                 (_, Fate::Retry) => {
                     self.run_all_stages(session, responder, ticket, request, Some(wait))?;
                     continue;
                 }
             };
+            session
+                .waits
+                .push(now.saturating_duration_since(wait.since));
             finish(
                 session,
                 responder,

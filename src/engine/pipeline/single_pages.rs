@@ -51,13 +51,14 @@ impl SinglePages<'_> {
 }
 
 impl Session<'_> {
-    /// Calls `work` unless the disk has an outage or zones, records, or is being traced.
+    /// Calls `work` unless the disk has an outage or zones, records, or is being traced or throttled.
     #[inline(always)]
     pub fn with_single_pages(&mut self, work: impl FnOnce(&mut SinglePages)) {
         let state = self.state();
         let faults = (!state.is_plain()).then(|| &state.metadata().faults);
         if faults.is_some()
             && (state.outage().is_some()
+                || state.is_throttled()
                 || state.runtime.trace.is_some()
                 || state.zones.is_some()
                 || state.config().options.device.record)

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::transmission::{BATCH_BYTES, Pause, Terms, Transmission};
 use crate::engine::Disk;
@@ -64,10 +64,7 @@ fn watch(
         PollFd::new(socket.as_fd(), events),
         PollFd::new(alarm.descriptor(), PollFlags::POLLIN),
     ];
-    match poll(
-        &mut watched,
-        PollTimeout::try_from(time.as_micros().div_ceil(1000)).unwrap_or(PollTimeout::MAX),
-    ) {
+    match ppoll(&mut watched, Some(time.into()), None) {
         Ok(_) | Err(Errno::EINTR) => Ok(watched[0].revents().unwrap_or(PollFlags::POLLERR)),
         Err(errno) => Err(errno.into()),
     }

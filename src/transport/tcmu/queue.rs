@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use scsi::{Pieces, Sense};
 use uio::{Backstore, Buffer, Command, Corruption, Entry, Ring, Status, TaskManagement};
 
-use super::identity::timeout_of;
 use super::target::Target;
 use super::translate::{request_of, sense_of};
 use crate::engine::{
@@ -319,9 +318,8 @@ impl Responder for Port<'_> {
         (
             self.sent,
             self.target
-                .backstore
-                .as_ref()
-                .map_or_else(|| state.config().timeout(), timeout_of),
+                .timeout(self.sent)
+                .unwrap_or_else(|| state.config().timeout()),
         )
     }
 }

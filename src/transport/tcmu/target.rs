@@ -1,15 +1,21 @@
 //! A ring's SCSI unit, kept in step with its disk.
 
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
 use scsi::{Attention, Config, Health, SelfTest, Sense, Settings, Tray, Unit};
 use uio::{Backstore, SENSE_LEN};
 
-use super::identity::{identity, port_groups};
+use super::identity::{identity, port_groups, timeout_of};
 use super::model::model_of;
 use super::translate::sense_of;
 use crate::engine::{Disk, Failure, Operation, Session};
 
 /// Never the revision of a disk.
 const UNSEEN: u64 = 0;
+
+/// A throttle asks for the timeout with every command. It changes only while the backstore has no path.
+const TIMEOUT_KEPT: Duration = Duration::from_millis(100);
 
 pub struct Target {
     pub unit: Unit,
@@ -23,6 +29,8 @@ pub struct Target {
     recorded_self_tests: Vec<SelfTest>,
     seen_attentions: u64,
     seen_revision: u64,
+    /// The backstore's, and when it was read.
+    timeout: Cell<Option<(Duration, Instant)>>,
     /// The same while the disk is plain, so that one comparison chooses the fast path.
     pub plain_revision: u64,
 }
@@ -59,8 +67,20 @@ impl Target {
             recorded_self_tests: Vec::new(),
             seen_attentions: disk.state().attentions_taken(),
             seen_revision: UNSEEN,
+            timeout: Cell::new(None),
             plain_revision: UNSEEN,
         }
+    }
+
+    pub fn timeout(&self, now: Instant) -> Option<Duration> {
+        let backstore = self.backstore.as_ref()?;
+        let known = self
+            .timeout
+            .get()
+            .filter(|&(_, read)| now < read + TIMEOUT_KEPT);
+        self.timeout
+            .set(known.or_else(|| Some((timeout_of(backstore), now))));
+        self.timeout.get().map(|(timeout, _)| timeout)
     }
 
     pub fn fail(&mut self) {

@@ -181,7 +181,7 @@ fn serve(
         let batch = queue.run_batch(&mut device.ring, &mut session, sent, || {
             signals.return_held.load(Relaxed)
         })?;
-        session.leave(batch.held_since.unwrap_or(started).elapsed());
+        session.leave(started.elapsed());
         let Batch {
             entries,
             drained,
