@@ -20,6 +20,9 @@ struct Info {
     backing_filename: Option<String>,
     #[serde(default)]
     encrypted: bool,
+    /// Its writer was killed. Its refcounts may then be stale, which does no harm to a reader.
+    #[serde(default)]
+    dirty_flag: bool,
     #[serde(default)]
     format_specific: Value,
 }
@@ -108,9 +111,15 @@ impl Container {
         }
         if matches!(format, Format::Qcow2 | Format::Qed) {
             let checked = QemuImg::new(&["check"], &locate()?, format).output()?;
-            if checked.status.code() == Some(CORRUPT) {
-                let cause = format!("qemu-img check: {}", complaint(&checked.stderr));
-                return Err(damaged(name, cause));
+            let said = String::from_utf8_lossy(&checked.stderr);
+            let is_stale_count = |line: &&str| {
+                info.dirty_flag && format == Format::Qcow2 && line.contains("refcount=")
+            };
+            let mut complaints = said.lines().filter(|line| !is_stale_count(line));
+            if checked.status.code() == Some(CORRUPT)
+                && let Some(first) = complaints.next()
+            {
+                return Err(damaged(name, format!("qemu-img check: {}", first.trim())));
             }
         }
         container.size = info.virtual_size;

@@ -6,9 +6,9 @@ use bzip2::bufread::BzDecoder;
 use flate2::bufread::GzDecoder;
 use liblzma::bufread::XzDecoder;
 
-use super::recognise::{Content, HEAD_LEN, recognise};
+use super::recognise::{Content, DMG, HEAD_LEN, recognise};
 use crate::api::limits::MAX_WINDOW;
-use crate::api::{Error, Format, error, human_size};
+use crate::api::{Error, Format, ImageOptions, error, human_size};
 
 /// What xz needs beside its dictionary.
 const XZ_STATE: u64 = 1 << 20;
@@ -76,6 +76,14 @@ impl<R: BufRead> Members<R> {
                 Some(_) => trailer.extend(bytes.iter().filter(|&&byte| byte != 0)),
             }
             head.extend(bytes.iter().take(HEAD_LEN - head.len()));
+            // A DMG's table, and its footer without the zeros.
+            if [&b"<key>blkx</key>"[..], b"koly\x04\x02"]
+                .iter()
+                .any(|sign| trailer.windows(sign.len()).any(|bytes| bytes == *sign))
+            {
+                DMG.format(&self.name, ImageOptions::default())
+                    .map_err(io::Error::other)?;
+            }
             let like_magic = trailer.iter().take(3).filter(|byte| magic.contains(byte));
             if trailer.len() > MAX_TRAILER
                 || like_magic.count() >= 2

@@ -1,6 +1,6 @@
 //! Telling what a file is from its first bytes.
 
-use byteorder::{BigEndian, ByteOrder};
+use byteorder::{BigEndian, ByteOrder, LittleEndian};
 
 use crate::api::{Format, ImageOptions, Result, refuse};
 
@@ -22,6 +22,11 @@ pub enum Content {
 }
 
 use Content::{Image, NoDisk, Unreadable, VmdkDescriptor};
+
+/// It starts with its first piece of data, which may be a bzip2 stream or anything else.
+pub const DMG: Content = Unreadable("an Apple disk image", "dmg2img");
+/// An ISO 9660's primary volume descriptor, as far as its block size.
+pub const ISO_DESCRIPTOR: std::ops::Range<usize> = 32768..32768 + 130;
 
 /// By the extension that `infer` knows each by. Its other signatures are short enough to start a real disk.
 const GENERAL: &[(&str, Content)] = &[
@@ -120,9 +125,21 @@ pub fn vhd_size(footer: &[u8; VHD_FOOTER_LEN]) -> Option<u64> {
 pub fn recognise_end(footer: &[u8]) -> Content {
     match footer {
         _ if footer.starts_with(VHD_COOKIE) => Image(Format::Vhd),
-        [b'k', b'o', b'l', b'y', 0, 0, 0, 4, ..] => Unreadable("an Apple disk image", "dmg2img"),
+        [b'k', b'o', b'l', b'y', 0, 0, 0, 4, ..] => DMG,
         _ => Image(Format::Raw),
     }
+}
+
+/// A warning if this descriptor is that of an ISO of more than `len` bytes.
+pub fn short_iso(descriptor: &[u8], len: u64, name: &str) -> Option<String> {
+    let descriptor = descriptor
+        .get(..ISO_DESCRIPTOR.len())
+        .filter(|bytes| bytes.starts_with(b"\x01CD001"))?;
+    let stated = u64::from(LittleEndian::read_u32(&descriptor[80..]))
+        * u64::from(LittleEndian::read_u16(&descriptor[128..]));
+    (len < stated).then(|| {
+        format!("{name} is an ISO of {stated} bytes that is cut short at {len}; fetch it again")
+    })
 }
 
 fn has(head: &[u8], offset: usize, signature: &[u8]) -> bool {

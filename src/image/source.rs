@@ -16,7 +16,9 @@ use super::container::{Container, serve};
 use super::decode::{Explained, Warn};
 use super::frames::{can_send_from_file, send_from_file, widen};
 use super::qemu_img::Location;
-use super::recognise::{Content, VHD_FOOTER_LEN, recognise, recognise_end, vhd_size};
+use super::recognise::{
+    Content, DMG, ISO_DESCRIPTOR, VHD_FOOTER_LEN, recognise, recognise_end, short_iso, vhd_size,
+};
 use super::runs::{PAGE_SIZE, PIECE, for_each_run};
 use super::stream::{Stream, read_head};
 use super::tar::load_only_image;
@@ -90,7 +92,10 @@ fn recognise_file(mut file: &File, len: u64) -> io::Result<Content> {
     };
     file.read_exact_at(&mut footer, offset)?;
     // The disk in a fixed VHD may start with anything.
-    match content == Content::Image(Format::Raw) || vhd_size(&footer) == Some(offset) {
+    match content == Content::Image(Format::Raw)
+        || recognise_end(&footer) == DMG
+        || vhd_size(&footer) == Some(offset)
+    {
         true => Ok(recognise_end(&footer)),
         false => Ok(content),
     }
@@ -120,7 +125,14 @@ impl Image {
         let format = len.map(recognised).transpose()?;
         len.inspect(|&len| progress.set_length(len));
         let bytes = match format.zip(len) {
-            Some((Format::Raw, len)) => Bytes::Sparse { file, len },
+            Some((Format::Raw, len)) => {
+                let mut descriptor = vec![0; ISO_DESCRIPTOR.len()];
+                let read = file.read_exact_at(&mut descriptor, ISO_DESCRIPTOR.start as u64);
+                read.ok()
+                    .and_then(|()| short_iso(&descriptor, len, &name))
+                    .inspect(|warning| warn(warning));
+                Bytes::Sparse { file, len }
+            }
             Some((format, len)) if format.is_container() && !from_stdin => {
                 let path = std::path::absolute(path)?;
                 let locate = || Ok(Location::File(path.clone()));

@@ -5,7 +5,9 @@ use std::io::{self, Cursor, Read};
 use anyhow::Result;
 
 use super::decode::{Warn, damaged, decompress};
-use super::recognise::{HEAD_LEN, VHD_FOOTER_LEN, recognise, recognise_end, vhd_size};
+use super::recognise::{
+    HEAD_LEN, ISO_DESCRIPTOR, VHD_FOOTER_LEN, recognise, recognise_end, short_iso, vhd_size,
+};
 use super::runs::{PIECE, for_each_run};
 use crate::api::{Format, ImageOptions, require};
 
@@ -20,6 +22,7 @@ pub struct Stream<'a> {
     pub name: String,
     /// The user has said that it is raw.
     verbatim: bool,
+    warn: Warn,
 }
 
 /// Reads until the buffer has `len` bytes or the stream ends. It keeps the first `kept` of those it has.
@@ -69,6 +72,7 @@ impl<'a> Stream<'a> {
                     format,
                     name,
                     verbatim: options.format == Some(Format::Raw),
+                    warn,
                 });
             }
             layers += 1;
@@ -91,6 +95,11 @@ impl<'a> Stream<'a> {
         const FULL: usize = PIECE + VHD_FOOTER_LEN;
         let (mut buffer, mut offset) = (Vec::new(), 0);
         fill(&mut self.bytes, &mut buffer, 0, FULL + 1)?;
+        let descriptor = buffer
+            .get(ISO_DESCRIPTOR)
+            .filter(|_| self.format == Format::Raw)
+            .unwrap_or_default()
+            .to_vec();
         while buffer.len() > FULL {
             for_each_run(offset, &buffer[..PIECE], &mut store)?;
             offset += PIECE as u64;
@@ -101,7 +110,9 @@ impl<'a> Stream<'a> {
         }
         let last = self.without_footer(offset, &buffer)?;
         for_each_run(offset, last, &mut store)?;
-        Ok(offset + last.len() as u64)
+        let len = offset + last.len() as u64;
+        short_iso(&descriptor, len, &self.name).inspect(|warning| (self.warn)(warning));
+        Ok(len)
     }
 
     /// Only its end shows that a stream was a fixed VHD, and by then it has been loaded as what it is: raw bytes.

@@ -117,6 +117,11 @@ pub fn load_only_image(
             "{name} is a tar with a sparse file in the pax format, which tcmu-mem cannot read; {REMEDY}"
         );
         let (path, len) = (entry.path().map_err(worded)?.into_owned(), entry.size());
+        require!(
+            path.extension().is_none_or(|number| number != "000000000"),
+            Unsupported,
+            "{name} has its disk in numbered chunks, which tcmu-mem cannot read; unpack it with tar, join them with cat, and load that"
+        );
         allowed.set(u64::MAX);
         let mut member = Explained(Whole(entry.take(len)), word);
         let head = read_head(&mut member)?;

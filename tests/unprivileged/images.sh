@@ -245,3 +245,31 @@ test_a_large_sparse_qcow2_takes_the_memory_of_its_data() {
   qemu-img compare -q again.qcow2 large.qcow2
   assert_le "$(stat -c %s again.qcow2)" $((9 << 20))
 }
+
+test_an_image_is_called_what_it_is() {
+  local create=(tcmu-mem create d --paths 0)
+  make_image
+  { bzip2 <image && printf '<key>blkx</key>koly\0\0\0\4\0\0\2\0' && head -c 500 /dev/zero; } >image.dmg
+  assert_refused dmg2img "${create[@]}" --from image.dmg
+  assert_refused dmg2img "${create[@]}" --from - < <(cat image.dmg)
+
+  split -d -a 9 -b 40K image disk.vmdk.
+  tar -cf image.ova disk.vmdk.*
+  assert_refused 'numbered chunks' "${create[@]}" --from image.ova
+
+  qemu-img create -q -f qcow2 -o lazy_refcounts=on killed.qcow2 8M
+  assert_fails qemu-io -t writeback -f qcow2 -c 'write -q -P 7 0 1M' -c flush -c 'sigraise 9' killed.qcow2
+  qemu-img convert -O raw killed.qcow2 killed.raw
+  assert_loads killed.raw --from killed.qcow2
+
+  # 32 blocks of 2048 bytes.
+  { head -c 32K /dev/zero && printf '\1CD001%74s\40\0\0\0%44s\0\10' '' ''; } >disc.iso
+  truncate -s 62K disc.iso
+  assert_contains "$(tcmu-mem create file --paths 0 --from disc.iso 2>&1)" 'ISO of 65536 bytes that is cut short'
+  assert_contains "$(gzip <disc.iso | tcmu-mem create pipe --paths 0 --from - 2>&1)" 'cut short'
+  truncate -s 64K disc.iso
+  assert_eq "$(tcmu-mem create whole --paths 0 --from disc.iso 2>&1)" ''
+
+  assert_contains "$("${create[@]}" --size 8M --zoned 1M --from image 2>&1)" 'no write pointers'
+  assert_contains "$(tcmu-mem save d saved.raw 2>&1)" 'no write pointers'
+}

@@ -159,7 +159,7 @@ mod tests {
             persist: true,
             origin: Some(Origin::Clone),
             device: DeviceOptions::default(),
-            throttle: Options::from_cfgstring("like=hdd;iops=5+2@flush;lat=1ms:2s@read")
+            throttle: Options::from_cfgstring("like=hdd;iops=5+2@flush;bw=1M;lat=1ms:2s@read;ls=1")
                 .unwrap()
                 .throttle,
         };

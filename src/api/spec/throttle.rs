@@ -274,6 +274,7 @@ impl ThrottleOptions {
 #[derive(Debug, Clone, Default, PartialEq, Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[command(about = None, long_about = None)]
+#[group(id = "speed")]
 pub struct Throttle {
     #[command(flatten)]
     figures: ThrottleOptions,

@@ -25,7 +25,7 @@ use crate::api::{
 const MIB: u64 = 1 << 20;
 
 /// They tune how the module itself works, and not what the disk is.
-const WITHOUT_MEANING: [&str; 15] = [
+const WITHOUT_MEANING: [&str; 14] = [
     "ato",
     "cdb_len",
     "clustering",
@@ -39,7 +39,6 @@ const WITHOUT_MEANING: [&str; 15] = [
     "statistics",
     "strict",
     "submit_queues",
-    "unmap_max_desc",
     "atomic_wr",
 ];
 
@@ -145,13 +144,23 @@ fn read_limits(
     stored: u64,
     may_discard: bool,
 ) -> Result<DeviceOptions> {
+    let most_unmapped = given.number("unmap_max_blocks", u32::MAX.into())?;
+    let most_ranges = given.number("unmap_max_desc", 256)?;
+    let most_alike = given.number("write_same_length", 0xffff)?;
+    if most_alike == 0 {
+        return Err(cannot(
+            "write_same_length",
+            0,
+            "the disk always has WRITE SAME",
+        ));
+    }
     let commands = Discard {
-        unmap: given.number("lbpu", 0)? != 0,
+        // Linux sends no UNMAP to a disk that has room for none.
+        unmap: given.number("lbpu", 0)? != 0 && most_unmapped > 0 && most_ranges > 0,
         write_same_16: given.number("lbpws", 0)? != 0,
         write_same_10: given.number("lbpws10", 0)? != 0,
     };
     let thin = may_discard && commands != Discard::NONE;
-    let most_unmapped = given.number("unmap_max_blocks", u32::MAX.into())?;
     let granule = given.number("unmap_granularity", 1)?.max(1);
     let alignment = given.number("unmap_alignment", 0)?;
     let zeroes = given.number("lbprz", 1)? != 0;
@@ -162,7 +171,7 @@ fn read_limits(
         io_min: (least_exponent > physical_exponent).then_some(block << least_exponent),
         io_opt: Some(given.number("opt_blks", 1024)? * block),
         max_transfer: Some(stored.clamp(1024 * block, u64::from(u32::MAX) * block)),
-        write_same_max: bytes(given.number("write_same_length", 0xffff)?),
+        write_same_max: bytes(most_alike),
         discard: Some(if thin { commands } else { Discard::NONE }),
         discard_granularity: bytes(granule).filter(|_| thin),
         discard_alignment: bytes(alignment).filter(|_| thin),
@@ -200,7 +209,7 @@ fn read_faults(given: &mut Parameters, opts: u64) -> Result<Vec<Rule>> {
         return Err(cannot(
             "every_nth",
             every,
-            "--fault chooses commands with --after, --count and --chance",
+            "--fault chooses commands with --every, --after, --count and --chance",
         ));
     }
     let mut rules = Vec::new();

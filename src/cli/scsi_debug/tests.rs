@@ -106,3 +106,12 @@ fn hosts_targets_and_luns_multiply() {
     assert_eq!(listed[..4], listed[4..]);
     assert!(spec_of("max_luns=0").unwrap().places().is_empty());
 }
+
+#[test]
+fn a_limit_of_0_is_honoured_or_refused() {
+    for limit in ["unmap_max_blocks", "unmap_max_desc"] {
+        let spec = spec_of(&format!("lbpu=1 {limit}=0")).unwrap();
+        assert_eq!(spec.options.device.discard, Some(crate::api::Discard::NONE));
+    }
+    assert!(spec_of("write_same_length=0").is_err());
+}

@@ -83,6 +83,9 @@ fn complete(
         disk.take_block_size_of_gpt()?;
     }
     disk.finish_loading(image_len)?;
+    if image_len > 0 && spec.options.device.zoned.is_some() {
+        connection.warn("an image holds no write pointers, so each is put after the last block of its zone that is not zeros".to_owned());
+    }
     let paths = paths::attach(daemon, connection, entry, &spec.transport, &spec.places())?;
     folders::make(entry, spec, client)?;
     // The rules come last, or the kernel's and udev's first look at the disk would meet them.

@@ -120,7 +120,14 @@ pub(super) fn restore_power(connection: &mut Connection, entry: &Arc<Entry>) -> 
     })
 }
 
+fn warn_of_zones(connection: &mut Connection, disk: &Disk) {
+    if disk.config().options.device.zoned.is_some() {
+        connection.warn("an image holds no write pointers, so a zone that ends in zeros will come back with a lower one; a snapshot or a clone keeps them".to_owned());
+    }
+}
+
 pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {
+    warn_of_zones(connection, &disk);
     let frozen = disk.freeze(tag)?;
     drop(disk);
     let size = frozen.size;
@@ -158,6 +165,7 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
 
 /// Serves one instant until the client hangs up.
 pub fn export(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {
+    warn_of_zones(connection, &disk);
     let frozen = disk.freeze(tag)?;
     let header = SaveHeader {
         size: frozen.size,
