@@ -5,11 +5,12 @@ use syn::{Attribute, ItemMod, LitStr, Macro};
 
 use crate::modules::Sources;
 
-/// Commands of other programs, which keep their flags.
-const OTHERS: [&str; 3] = [
+/// Commands of other programs, which keep their flags, and the words that rules and throttles are parsed from.
+const OTHERS: [&str; 4] = [
     "blockdev --rereadpt",
     "ntfsclone --restore-image",
     " --{flag} ",
+    "--{} {value}",
 ];
 /// The layers that print commands for users to paste are left out.
 const LAYERS: [&str; 6] = [

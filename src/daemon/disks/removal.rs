@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::folders;
-use crate::api::{DiskOrSnapshot, PathState, refuse, require};
+use crate::api::{DiskOrSnapshot, Error, PathState, refuse, require};
 use crate::daemon::state::context::Daemon;
 use crate::daemon::state::entry::Entry;
 use crate::host::lio::{self, Export};
@@ -38,7 +38,10 @@ pub fn delete(
             "another command on {:?} is stuck in the kernel; resume the suspended or blocked device that is on the disk, and try again",
             entry.disk.name()
         );
-        return remove_by_force(daemon, std::slice::from_ref(&entry));
+        let was_there = remove_those_left(daemon, std::slice::from_ref(&entry))?;
+        return was_there
+            .then_some(())
+            .ok_or_else(|| Error::deleted(&entry.disk.name()).into());
     }
     let _lock = entry.lock()?;
     let all = Export::all();
@@ -51,6 +54,11 @@ pub fn delete(
 
 /// Whatever rests on these disks alone is unmounted and dismantled first.
 pub fn remove_by_force(daemon: &Daemon, entries: &[Arc<Entry>]) -> Result<()> {
+    remove_those_left(daemon, entries).map(drop)
+}
+
+/// Returns false if other commands have removed them all.
+fn remove_those_left(daemon: &Daemon, entries: &[Arc<Entry>]) -> Result<bool> {
     // Whoever has a disk's lock may be waiting for a request that its rules hold.
     let _suspensions: Vec<_> = entries
         .iter()
@@ -63,9 +71,9 @@ pub fn remove_by_force(daemon: &Daemon, entries: &[Arc<Entry>]) -> Result<()> {
         .filter_map(|entry| Some((entry, entry.lock().ok()?)))
         .collect();
     if entries.is_empty() {
-        Ok(())
+        Ok(false)
     } else {
-        remove(daemon, &entries, &Export::all(), true)
+        remove(daemon, &entries, &Export::all(), true).map(|()| true)
     }
 }
 

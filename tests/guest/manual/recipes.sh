@@ -3,6 +3,14 @@
 
 recipe() { run_doc_block docs/recipes.md "$@"; } # HEADING [BLOCK-NUMBER]
 
+# marks: long one-cpu
+test_shell_fixture() {
+  { doc_block docs/recipes.md 'A shell fixture' && echo 'with_clean_disk sh -c "ls mnt; exit 3"'; } >tests.sh
+  capture sh -e tests.sh
+  assert_eq "$status $output" '3 lost+found'
+  assert_nothing_left
+}
+
 # marks: one-cpu
 test_ci_job() {
   write_my_tests 'findmnt --noheadings --output FSTYPE,SIZE "$1"; exit 3'
