@@ -112,6 +112,7 @@ test_the_readmes_first_screen() {
 
 test_every_transport_serves_in_a_container_with_no_rights_and_no_kmod() {
   cat >disks <<'SCRIPT'
+mount -t tmpfs tmpfs /tmp
 head -c 1M /dev/urandom >/tmp/data
 for via in loop ublk nbd; do
   disk=$(tcmu-mem create "$via" --size 8M --via "$via")

@@ -28,6 +28,8 @@ fn mount_at(point: impl AsRef<Path>, kind: &str, source: &str, options: &str) ->
     let point = point.as_ref();
     let flags = match kind {
         "bind" => MsFlags::MS_BIND | MsFlags::MS_REC,
+        // Seen from a user namespace, a program such as mount would take root's rights away.
+        "overlay" | "9p" => MsFlags::MS_NOSUID,
         _ => MsFlags::empty(),
     };
     fs::create_dir_all(point)
