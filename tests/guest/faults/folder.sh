@@ -11,7 +11,7 @@ test_a_folder_loses_what_was_not_synced() {
   tcmu-mem snapshot d s
   echo lost >"$folder/lost"
 
-  sleep 600 <"$folder/kept" &
+  sleep 600 3<"$folder/kept" &
   user=$!
   wait_until 10 grep -q sleep "/proc/$user/comm"
   assert_refused "\"sleep\" (pid $user); end that first, or add --kill" tcmu-mem power-cycle d
