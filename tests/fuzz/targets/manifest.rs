@@ -127,7 +127,9 @@ libfuzzer_sys::fuzz_target!(|changes: [Option<Change>; 4]| {
     let storage = Storage::new(store.path(), 1 << 30);
     for disk in storage.recover().unwrap() {
         exercise(&disk);
-        let _ = disk.check_rollback("s").and_then(|snapshot| disk.rollback(snapshot));
+        let _ = disk
+            .check_rollback("s")
+            .and_then(|snapshot| disk.rollback(snapshot));
         storage.erase(&disk).unwrap();
     }
     assert_eq!(storage.used_bytes(), 0);
