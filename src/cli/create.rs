@@ -126,6 +126,7 @@ impl FolderArgs {
             fs: self.fs,
             options: self.mount_options.clone(),
             at,
+            owner: None,
         };
         spec.suit_folder();
         spec.validate().map_err(BadUsage)?;

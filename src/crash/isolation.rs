@@ -11,7 +11,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 use super::spec::CrashSpec;
 use super::sys;
-use crate::host::entries;
+use crate::host::{entries, file_name};
 
 const COVERED: [&str; 3] = ["/tmp", "/run", "/dev/shm"];
 
@@ -76,6 +76,14 @@ impl Isolation {
         let folders = entries("/run").into_iter().filter_map(with_metadata);
         let folders: Vec<_> = folders.filter(|(folder, _)| folder.is_dir()).collect();
 
+        // Once covered, this copy of another disk's folder could not be taken away, and would hold up its power cycle.
+        for (_, path) in &folders {
+            if file_name(path).starts_with("tcmu-mem-")
+                && !kept.iter().any(|(_, needed)| needed.starts_with(path))
+            {
+                let _ = umount2(path, MntFlags::MNT_DETACH);
+            }
+        }
         for top in covered {
             let mode = format!("mode={:o}", fs::metadata(&top)?.mode() & 0o7777);
             mount(

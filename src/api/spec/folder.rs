@@ -33,6 +33,8 @@ pub struct Folder {
     /// As mount(8) takes them.
     pub options: Option<String>,
     pub at: Option<PathBuf>,
+    /// The user and the group that get its top folder.
+    pub owner: Option<(u32, u32)>,
 }
 
 impl Folder {

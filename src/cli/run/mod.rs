@@ -30,6 +30,8 @@ pub fn run(arguments: RunArgs) -> Result<ExitCode> {
     template = arguments.folder.add_to(template)?;
     (template.owned, template.options.origin) = (true, Some(Origin::Run));
     let account = arguments.user.as_deref().map(find_account).transpose()?;
+    let owner = account.as_ref().filter(|_| template.folder.fs.is_some());
+    template.folder.owner = owner.map(|account| (account.uid.as_raw(), account.gid.as_raw()));
     let ending = Ending {
         takes_nodes_back: account.is_some() && geteuid().is_root(),
         keeps_on_failure: arguments.keep_on_failure,
@@ -181,26 +183,6 @@ fn prepare(arguments: &RunArgs, account: Option<&Account>, disks: &Disks) -> Res
         .env("LOGNAME", &account.name);
     if geteuid().is_root() {
         grant(disks, account)?;
-        for folder in &disks.folders {
-            // It has to outlast a power cut.
-            let give = || {
-                std::os::unix::fs::chown(
-                    folder,
-                    Some(account.uid.as_raw()),
-                    Some(account.gid.as_raw()),
-                )?;
-                std::fs::File::open(folder)?.sync_all()
-            };
-            give()
-                .or_else(|error| {
-                    if error.kind() == ErrorKind::ReadOnlyFilesystem {
-                        Ok(())
-                    } else {
-                        Err(error)
-                    }
-                })
-                .with_context(|| format!("cannot give {folder} to {}", account.name))?;
-        }
         sys::run_as(
             &mut command,
             account.uid,

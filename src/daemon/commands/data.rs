@@ -59,9 +59,14 @@ pub fn rollback(
 ) -> Result<()> {
     let _lock = entry.lock()?;
     let snapshot = entry.disk.check_rollback(tag)?;
-    folders::unmount_for(entry, client, "", || {
+    folders::unmount_for(entry, client, "", Usage::built_on, || {
         roll_back_unmounted(connection, entry, snapshot)
     })?;
+    if entry.disk.metadata().mount.is_some() && entry.disk.state().outage().is_some() {
+        connection.warn(
+            "the disk is off, so its folder is not mounted until 'tcmu-mem power-on'".to_owned(),
+        );
+    }
     let mounted = client
         .filter(|_| entry.disk.state().outage().is_none())
         .map(|client| folders::take_steps(entry, client, &[Step::Mount]));
@@ -92,7 +97,12 @@ fn roll_back_unmounted(
     })
 }
 
-pub fn power_on(connection: &mut Connection, entry: &Arc<Entry>, force: bool) -> Result<()> {
+pub fn power_on(
+    connection: &mut Connection,
+    entry: &Arc<Entry>,
+    force: bool,
+    client: Option<Process>,
+) -> Result<()> {
     let disk = &entry.disk;
     if !disk.disarm()? {
         return Ok(());
@@ -110,7 +120,12 @@ pub fn power_on(connection: &mut Connection, entry: &Arc<Entry>, force: bool) ->
             disk.name()
         );
     }
-    restore_power(connection, entry)
+    restore_power(connection, entry)?;
+    let mounted = client.map(|client| folders::take_steps(entry, client, &[Step::Mount]));
+    mounted
+        .transpose()
+        .map(drop)
+        .context("the power is on, but the disk's filesystem does not mount")
 }
 
 /// The caller has the disk's lock.

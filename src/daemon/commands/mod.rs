@@ -116,7 +116,8 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
         Request::FaultClear { name, id } => faults::clear(&*entry(&name)?, id).map(done)?,
         Request::PowerCut { name, cut } => disk(&name)?.power_cut(cut).map(done)?,
         Request::PowerOn { name, force } => {
-            data::power_on(connection, &entry(&name)?, force).map(done)?
+            let client = client_of(connection).ok();
+            data::power_on(connection, &entry(&name)?, force, client).map(done)?
         }
         Request::PowerCycle { disks, how } => {
             let entries = disks

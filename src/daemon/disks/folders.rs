@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::api::{DiskSpec, Error, error, require};
+use crate::api::{DiskSpec, Error, error, refuse, require};
 use crate::daemon::state::entry::Entry;
 use crate::host::lio::Export;
-use crate::host::{FileId, Helper, Mount, Mounting, Process, Step, Usage};
+use crate::host::{BlockDevice, FileId, Helper, Mount, Mounting, Process, Step, Usage};
 
 fn namespace_of(client: Process) -> Result<u64> {
     Ok(fs::metadata(format!("/proc/{}/ns/mnt", client.pid))?.ino())
@@ -118,25 +118,47 @@ pub fn make(entry: &Entry, spec: &DiskSpec, client: Process) -> Result<()> {
         made,
     };
     entry.disk.edit(|metadata| metadata.mount = Some(mount))?;
+    let give = spec
+        .folder
+        .owner
+        .map(|(user, group)| Step::Give(user, group));
+    let steps = [
+        spec.starts_empty().then_some(Step::Format),
+        Some(Step::Mount),
+        give,
+    ];
     take_steps(
         entry,
         client,
-        &[Step::Format, Step::Mount][usize::from(!spec.starts_empty())..],
+        &steps.into_iter().flatten().collect::<Vec<_>>(),
     )
 }
 
-/// Runs a command that needs the filesystem unmounted. If that is refused, it is mounted again.
+/// Runs a command that needs the filesystem unmounted. An unmount makes every write durable, so whatever
+/// `other_user` finds is refused before it.
 pub fn unmount_for<T>(
     entry: &Entry,
     client: Option<Process>,
     remedy: &str,
+    other_user: fn(&[BlockDevice]) -> Option<String>,
     command: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let is_mounted =
-        || entry.disk.metadata().mount.is_some() && !entry.devices(&Export::all()).is_empty();
-    let Some(client) = client.filter(|_| is_mounted()) else {
+    let devices = entry
+        .disk
+        .metadata()
+        .mount
+        .map(|_| entry.devices(&Export::all()));
+    let mounted = devices.filter(|devices| Usage::now().mounted(devices).is_some());
+    let Some((client, devices)) = client.zip(mounted) else {
         return command();
     };
+    if let Some(user) = other_user(&devices) {
+        refuse!(
+            InUse,
+            "{:?} is in use: {user}; end that first{remedy}",
+            entry.disk.name()
+        );
+    }
     take_steps_or(
         entry,
         client,

@@ -46,9 +46,13 @@ pub fn delete(
     let _lock = entry.lock()?;
     let all = Export::all();
     refuse_if_reached(&entry, &all)?;
-    folders::unmount_for(&entry, client, ", or add `force`", || {
-        refuse_for(&entry, Usage::now().any(&entry.devices(&all)))
-    })?;
+    folders::unmount_for(
+        &entry,
+        client,
+        ", or add `force`",
+        Usage::beside_mounts,
+        || refuse_for(&entry, Usage::now().any(&entry.devices(&all))),
+    )?;
     remove(daemon, &[&entry], &all, false)
 }
 

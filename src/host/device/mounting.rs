@@ -1,7 +1,8 @@
 //! Mounting and unmounting a disk's own filesystem, in a helper process that sees the files as the client does.
 
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -39,6 +40,8 @@ pub struct Mount {
 pub enum Step {
     Format,
     Mount,
+    /// Makes a user and a group the owners of its top folder.
+    Give(u32, u32),
     /// Refuses what would keep `Unmount` from working. With `kill` the folder may have users.
     Check {
         kill: bool,
@@ -67,6 +70,7 @@ impl Helper for Mounting {
         self.steps.iter().try_for_each(|step| match *step {
             Step::Format => self.format(),
             Step::Mount => self.mount(),
+            Step::Give(user, group) => self.give(user, group),
             Step::Check { kill } => self.check(kill),
             Step::Unmount { kill } => self.unmount(kill),
         })
@@ -150,6 +154,11 @@ impl Mounting {
         if self.is_mounted(&point)? {
             return Ok(());
         }
+        require!(
+            entries(&point).is_empty(),
+            InUse,
+            "{point:?} has files that were written while nothing was mounted there, which a mount would hide; stop what wrote them, and remove them"
+        );
         device.make_nodes()?;
         self.filesystem().forget(&device.path());
         let is_read_only = device.attribute("ro").as_deref() == Some("1");
@@ -165,10 +174,29 @@ impl Mounting {
             })
     }
 
+    fn give(&self, user: u32, group: u32) -> Result<()> {
+        let point = &self.mount.point;
+        // It has to outlast a power cut.
+        match chown(point, Some(user), Some(group)).and_then(|()| File::open(point)?.sync_all()) {
+            Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => Ok(()),
+            given => given.with_context(|| format!("cannot give {point:?} to its user")),
+        }
+    }
+
+    /// Whether it is a daemon, or has started the command.
+    fn is_spared(&self, user: Process) -> bool {
+        let mut callers =
+            std::iter::successors(Process::with_pid(self.client), |process| process.parent());
+        callers.any(|caller| caller == user) || user.role() == Some(Role::Daemon)
+    }
+
     /// Those that have a file or their current folder there, or have mapped one.
     fn users(&self, point: &Path) -> Vec<Process> {
-        let Ok(device) = point.metadata().map(|folder| folder.dev()) else {
-            return Vec::new();
+        let device = point.metadata().ok().map(|folder| folder.dev());
+        // An xfs that has shut down fails every stat.
+        let is_ours = |link: &Path, process: &Path| match link.metadata() {
+            Ok(file) => Some(file.dev()) == device,
+            Err(_) => namespaces::has_mounted(process, point, &self.names()),
         };
         let uses = |process: &PathBuf| {
             let links = ["cwd", "root", "exe"].map(|link| process.join(link));
@@ -179,7 +207,7 @@ impl Mounting {
             // The name comes first, since looking at any other file could wait on a dead filesystem.
             links.any(|link| {
                 fs::read_link(&link).is_ok_and(|file| file.starts_with(point))
-                    && link.metadata().is_ok_and(|file| file.dev() == device)
+                    && is_ours(&link, process)
             })
         };
         let users = entries("/proc").into_iter().filter(uses);
@@ -199,8 +227,9 @@ impl Mounting {
     fn check(&self, kill: bool) -> Result<()> {
         let point = self.point()?;
         // A namespace that was made meanwhile has a copy at the same place, which nobody asked for.
-        if let Some(other) = namespaces::points_of(&self.names())
-            .into_iter()
+        let points = namespaces::points_of(&self.names());
+        if let Some(other) = points
+            .iter()
             .find(|other| !other.ends_with(point.strip_prefix("/").unwrap_or(&point)))
         {
             refuse!(
@@ -214,20 +243,21 @@ impl Mounting {
         }
         // Any look at the folder clears the mark of expiry, so this call never unmounts. It only tells if it could.
         let probe = || {
-            point.metadata().map_err(|_| Errno::EAGAIN)?;
+            let _ = point.metadata();
             umount2(&point, MntFlags::MNT_EXPIRE)
         };
-        if while_busy(if kill { Duration::ZERO } else { GLANCE }, probe) != Err(Errno::EBUSY) {
-            return Ok(());
-        }
-        let (users, callers): (_, Vec<_>) = (
-            self.users(&point),
-            std::iter::successors(Process::with_pid(self.client), |process| process.parent())
-                .collect(),
-        );
-        let is_spared =
-            |user: &&Process| callers.contains(user) || user.role() == Some(Role::Daemon);
-        match (users.iter().find(is_spared), users.first()) {
+        let is_busy =
+            while_busy(if kill { Duration::ZERO } else { GLANCE }, probe) == Err(Errno::EBUSY);
+        // The probe does not see the users of a copy.
+        let users = if is_busy || points.len() > 1 {
+            self.users(&point)
+        } else {
+            Vec::new()
+        };
+        match (
+            users.iter().find(|&&user| self.is_spared(user)),
+            users.first(),
+        ) {
             (Some(&user), _) => Err(self.in_use(
                 &point,
                 Some(user),
@@ -239,7 +269,8 @@ impl Mounting {
                 Some(user),
                 &format!("end that first{}", self.remedy),
             )),
-            (None, None) => Err(self.in_use(&point, None, "end that first")),
+            (None, None) if is_busy => Err(self.in_use(&point, None, "end that first")),
+            (None, None) => Ok(()),
         }
     }
 
@@ -247,13 +278,12 @@ impl Mounting {
         let point = self.point()?;
         if self.is_mounted(&point)? {
             let unmount = || {
-                let outcome = umount2(&point, MntFlags::empty());
-                if kill && outcome == Err(Errno::EBUSY) {
-                    self.users(&point)
-                        .into_iter()
-                        .for_each(|user| _ = user.kill());
-                }
-                outcome
+                let users = if kill { self.users(&point) } else { Vec::new() };
+                users
+                    .into_iter()
+                    .filter(|&user| !self.is_spared(user))
+                    .for_each(|user| _ = user.kill());
+                umount2(&point, MntFlags::empty())
             };
             match while_busy(if kill { RELEASE_TIMEOUT } else { GLANCE }, unmount) {
                 Err(Errno::EBUSY) => {
@@ -267,16 +297,18 @@ impl Mounting {
             Task::RequireUnclaimed(vec![(self.device().path().into(), self.device().path())])
                 .perform()
         };
-        if is_claimed().is_err() {
-            for namespace in namespaces::holding(&self.names()) {
-                let _ = Task::UnmountIn {
-                    namespace,
-                    devices: self.names(),
+        let release = || {
+            is_claimed().map_err(|_| {
+                for namespace in namespaces::holding(&self.names()) {
+                    let _ = Task::UnmountIn {
+                        namespace,
+                        devices: self.names(),
+                    }
+                    .run();
                 }
-                .run();
-            }
-            let _ = while_busy(RELEASE_TIMEOUT, || is_claimed().map_err(|_| Errno::EBUSY));
-        }
-        is_claimed()
+                Errno::EBUSY
+            })
+        };
+        while_busy(RELEASE_TIMEOUT, release).or_else(|_| is_claimed())
     }
 }

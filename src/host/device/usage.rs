@@ -99,13 +99,17 @@ impl Usage {
 
     /// Any use at all.
     pub fn any(&self, devices: &[BlockDevice]) -> Option<String> {
+        self.mounted(devices)
+            .or_else(|| Usage::beside_mounts(devices))
+    }
+
+    /// A use that no unmount would end.
+    pub fn beside_mounts(devices: &[BlockDevice]) -> Option<String> {
         let own: Vec<_> = devices
             .iter()
             .flat_map(BlockDevice::with_partitions)
             .collect();
-        self.mounted(devices)
-            .or_else(|| built_on(&own, |_| true))
-            .or_else(|| opener(&own))
+        built_on(&own, |_| true).or_else(|| opener(&own))
     }
 }
 

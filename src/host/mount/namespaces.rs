@@ -39,6 +39,14 @@ fn mounts_of(process: &Path) -> Vec<Mount> {
     mounts(&fs::read(process.join("mountinfo")).unwrap_or_default())
 }
 
+/// Whether the process sees one of these devices at that place.
+pub fn has_mounted(process: &Path, point: &Path, devices: &[Names]) -> bool {
+    mounts_of(process)
+        .iter()
+        .rfind(|mount| mount.point == point)
+        .is_some_and(|mount| mount.is_on(devices))
+}
+
 fn id(file: &Path) -> Option<u64> {
     Some(fs::metadata(file).ok()?.ino())
 }

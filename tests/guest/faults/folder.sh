@@ -16,6 +16,7 @@ test_a_folder_loses_what_was_not_synced() {
   wait_until 10 grep -q sleep "/proc/$user/comm"
   assert_refused "\"sleep\" (pid $user); end that first, or add --kill" tcmu-mem power-cycle d
   assert_refused --force tcmu-mem delete d
+  assert_refused 'is open in' tcmu-mem delete d 3<"$(listed d .device)"
   (cd "$folder" && assert_refused 'leave the folder' tcmu-mem power-cycle d --kill)
   is_in_state d ready
   [[ -s $folder/lost ]]
@@ -27,6 +28,13 @@ test_a_folder_loses_what_was_not_synced() {
 
   rm "$folder/kept"
   tcmu-mem rollback d s
+  cmp data "$folder/kept"
+  tcmu-mem power-cut d
+  assert_contains "$(tcmu-mem rollback d s 2>&1)" 'not mounted'
+  touch "$folder/stray"
+  assert_refused 'while nothing was mounted' tcmu-mem power-on d
+  rm "$folder/stray"
+  tcmu-mem power-cycle d
   cmp data "$folder/kept"
   cmp data "$(tcmu-mem clone d@s e --fs ext4 --mount-at 'a folder')/kept"
   assert_refused 'would hide' tcmu-mem create f --size 64M --fs ext4 --mount-at 'a folder'
@@ -46,6 +54,11 @@ test_a_filesystem_that_does_not_mount_keeps_its_disk() {
   local folder
   folder=$(tcmu-mem create d --size 64M --fs ext4)
   # A private copy of the mount would keep the old caches alive.
+  unshare --mount --propagation private --wd "$folder" sleep 600 &
+  wait_until 10 grep -q sleep "/proc/$!/comm"
+  assert_refused "(pid $!)" tcmu-mem power-cycle d
+  tcmu-mem power-cycle d --kill
+  assert_fails_in_background $!
   unshare --mount --propagation private sleep 600 &
   wait_until 10 grep -q sleep "/proc/$!/comm"
   echo lost >"$folder/lost"
@@ -78,12 +91,33 @@ test_several_disks_lose_power_at_one_instant() {
       ahead=$(($(wc -l <"$1/f") - $(wc -l <"$2/f")))
       [ -s "$2/f" ] && [ $ahead -ge 0 ] && [ $ahead -le 1 ]'
   done
-  assert_eq "$(tcmu-mem run --size 64M --fs ext4 --user nobody -- sh -c 'touch "$MNT/f" && stat -c %U "$MNT/f"')" nobody
   assert_nothing_left
 }
 
 # marks: one-cpu
 test_the_manuals_folder() {
   assert_eq "$(run_doc_block docs/folders.md 'A folder that can lose power' | xargs)" kept
+  assert_nothing_left
+}
+
+# marks: one-cpu
+test_kill_finds_the_users_of_an_xfs_that_has_shut_down() {
+  local folder
+  folder=$(tcmu-mem create d --size 300M --fs xfs)
+  sleep 600 3>"$folder/open" &
+  wait_until 10 grep -q sleep "/proc/$!/comm"
+  tcmu-mem power-cut d
+  assert_fails dd if=/dev/zero of="$folder/file" count=1 conv=fsync
+  assert_fails sync --file-system "$folder"
+  wait_until 30 eval '! stat "$folder"'
+  assert_refused "(pid $!)" tcmu-mem power-cycle d
+  tcmu-mem power-cycle d --kill
+  assert_fails_in_background $!
+  touch "$folder/file"
+}
+
+# marks: one-cpu
+test_a_user_gets_the_folder_before_the_rules_begin() {
+  assert_eq "$(tcmu-mem run --size 64M --fs ext4 --user nobody --fault 'error --on write' -- sh -c 'stat -c %U "$MNT"')" nobody
   assert_nothing_left
 }
