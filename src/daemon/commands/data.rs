@@ -28,6 +28,17 @@ fn replace_bytes(
     replace: impl FnOnce() -> crate::api::Result<()>,
 ) -> Result<()> {
     let devices = stale::reach_of(entry);
+    // While the power was off nothing could be cached, and a disk that is all one folder has no partitions to look
+    // for. That look, with udev's after it, would be most of a power cycle's time.
+    let metadata = entry.disk.metadata();
+    let kind = &metadata.config.options.device;
+    let is_one_folder = attention == Attention::PowerOn
+        && metadata.mount.is_some()
+        && kind.zoned.is_none()
+        && !kind.is_removable();
+    let is_stale = |(device, reach): &&(BlockDevice, Reach)| {
+        !is_one_folder || *reach != Reach::Everything || !device.partitions().is_empty()
+    };
     entry.disk.while_draining(|| {
         for (device, reach) in &devices {
             // What a path that is away has cached is lost, as it would be to any writeback.
@@ -41,7 +52,10 @@ fn replace_bytes(
         }
         anyhow::Ok(stale::commit(
             entry,
-            devices.iter().map(|(device, _)| device.clone()),
+            devices
+                .iter()
+                .filter(is_stale)
+                .map(|(device, _)| device.clone()),
             replace,
         )?)
     })?;
