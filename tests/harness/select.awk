@@ -20,7 +20,7 @@ function boot() {
 
 function select(kernel) {
   if (!runs_on(kernel)) return
-  print kernel, boot(), (seconds ? seconds : 120) * (long ? 5 : 1),
+  print kernel, boot(), (seconds ? seconds : 120) * (long ? 5 : 2),
     ("systemd" in marks || "spoils" in marks), file, name
 }
 
