@@ -100,6 +100,7 @@ def raw_test(rig: Rig, source: str, writes: int) -> tuple[float, int, int]:
 
 
 def longer_log(rig: Rig, plan: Plan) -> Iterator[Cost]:
+    rig.use_daemon(Daemon())
     for kind, source in ("random", "/dev/urandom"), ("zero", "/dev/zero"):
         short, long = ([raw_test(rig, source, writes) for _ in range(plan.rounds or 3)] for writes in (10**4, 10**5))
         for index, (name, unit) in enumerate((("time", time_unit(plan)), ("memory", "KiB"))):
@@ -113,4 +114,3 @@ def crash_costs(rig: Rig, plan: Plan) -> Iterator[Cost]:
     rig.use_daemon(Daemon())
     yield from one_more_state(rig, plan)
     yield from one_more_call(rig, plan)
-    yield from longer_log(rig, plan)
