@@ -12,7 +12,7 @@ from .plan import Cost, Plan
 from .rig import Daemon, Rig
 from .system import MIB, Failure, run
 
-FEW, MANY = 10, 40
+FEW, MANY, DEFAULT = 10, 40, 200
 CALLS = 5000
 # In ms: a raw disk holds its first 100 writes for 20 ms each, and the next 1000 for 1 ms. That is no work.
 HELD = 3000
@@ -29,13 +29,14 @@ def crash(states: int, *options: str) -> None:
 def one_more_state(rig: Rig, plan: Plan) -> Iterator[Cost]:
     few: list[float] = []
     many: list[float] = []
+    default: list[float] = []
     peer: list[float] = []
     folder = rig.scratch / rig.new_name()
     folder.mkdir()
     # The first round only loads modules and programs.
     crash(1, "--run", "touch $MNT/file")
     for _ in range(plan.rounds or 3):
-        for states, times in (FEW, few), (MANY, many):
+        for states, times in (FEW, few), (MANY, many), (DEFAULT, default):
             with timed(times):
                 crash(states, "--run", REPLACES)
         with ExitStack() as undo:
@@ -45,7 +46,11 @@ def one_more_state(rig: Rig, plan: Plan) -> Iterator[Cost]:
                 run("mount", "-t", "ext4", device, folder)
                 run("umount", folder)
     each = [(long - short) / (MANY - FEW) for short, long in zip(few, many, strict=True)]
-    yield cost(plan, "one more ext4 state", time_unit(plan), each, 14 if plan.measure == "icount" else None)
+    # Both include the states that are mounted and put off, since their files are not new.
+    most = 14 if plan.measure == "icount" else None
+    yield cost(plan, f"one more ext4 state, from {FEW} to {MANY}", time_unit(plan), each, most)
+    each = [(long - short) / (DEFAULT - FEW) for short, long in zip(few, default, strict=True)]
+    yield cost(plan, f"one more ext4 state, from {FEW} to {DEFAULT}", time_unit(plan), each, most)
     yield cost(plan, "mkfs, mount and umount on brd", time_unit(plan), peer)
     yield cost(plan, "a state over that", "x", ratios(each, peer))
 
@@ -56,6 +61,8 @@ def one_more_call(rig: Rig, plan: Plan) -> Iterator[Cost]:
     strace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=write", f"--output={file}.log"]
     ours: list[float] = []
     theirs: list[float] = []
+    # This only loads the programs.
+    run(*strace, "dd", "if=/dev/zero", "count=1", f"of={file}.first")
     for _ in range(plan.rounds or 3):
         times: list[float] = []
         for calls in CALLS, 2 * CALLS:

@@ -269,6 +269,17 @@ impl<'a> Disks<'a> {
         }
     }
 
+    /// Looking for them wakes udev, which would assemble a stack before the user's command does.
+    fn may_have_partitions(&self, device: &BlockDevice) -> bool {
+        if self.spec.mount.is_none() {
+            return self.spec.fs == Filesystem::None;
+        }
+        // An MBR ends so, and a GPT begins with one.
+        let mut sector = [0; 512];
+        let read = File::open(device.path()).and_then(|mut file| file.read_exact(&mut sector));
+        read.is_err() || sector.ends_with(&[0x55, 0xAA]) || !device.partitions().is_empty()
+    }
+
     /// Makes the disks read as a point of a run, and returns a digest of their bytes.
     pub fn load(&self, run: &Run, point: &Point) -> Result<String> {
         let mut digest = String::new();
@@ -282,8 +293,7 @@ impl<'a> Disks<'a> {
                 &self.while_uncached(disk, || Ok(self.spec.client.ask::<String>(&request)?))?;
             digest.push(' ');
             if let Some(device) = BlockDevice::at(&disk.address)
-                && (self.spec.fs == Filesystem::None || self.spec.mount.is_some())
-                && (!device.partitions().is_empty() || may_have_partitions(&device))
+                && self.may_have_partitions(&device)
             {
                 // Some devices can have no partitions, and refuse to look for any.
                 let _ = device.reread_partitions();
@@ -311,13 +321,6 @@ impl<'a> Disks<'a> {
 
 fn is_busy(error: &anyhow::Error) -> bool {
     error.downcast_ref().and_then(std::io::Error::raw_os_error) == Some(libc::EBUSY)
-}
-
-/// A disk of zeros there has no table of any kind, and looking for one would wake udev.
-fn may_have_partitions(device: &BlockDevice) -> bool {
-    let mut start = [0; 1024];
-    let read = File::open(device.path()).and_then(|mut file| file.read_exact(&mut start));
-    read.is_err() || start != [0; 1024]
 }
 
 /// Whatever the umask is, since a command may run as another user.

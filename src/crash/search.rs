@@ -83,7 +83,12 @@ impl Search<'_> {
         searched: &mut Searched,
     ) -> Result<()> {
         let (spec, mut first) = (self.spec, self.first.take());
-        let mut selection = Selection::new(states.map(|state| self.candidate(state)), count, most);
+        let mut selection = Selection::new(
+            states.map(|state| self.candidate(state)),
+            count,
+            most,
+            spec.server.is_some(),
+        );
         let outcome = self.drive(
             &mut selection,
             searched,

@@ -7,6 +7,9 @@ use super::recording::State;
 /// For each state that may be checked, so many may be built and found to be duplicates.
 const DUPLICATES_PER_STATE: u64 = 8;
 const FEWEST_DUPLICATES: u64 = 200;
+/// A mount costs about as much as a state with a quick check. So beyond this many states, only one is put off for
+/// every four, unless each check has to start a server.
+const PATIENT_STATES: u64 = 60;
 
 /// A state, with what tells its marks and its base from another's.
 pub struct Candidate {
@@ -35,14 +38,17 @@ pub struct Selection<I> {
 }
 
 impl<I: Iterator<Item = Candidate>> Selection<I> {
-    pub fn new(candidates: I, count: u64, most: u64) -> Self {
+    pub fn new(candidates: I, count: u64, most: u64, has_server: bool) -> Self {
         Selection {
             candidates,
             count,
             most,
             taken: 0,
             duplicates: 0,
-            patience: most,
+            patience: match has_server {
+                true => most,
+                false => most.min(PATIENT_STATES).max(most / 4),
+            },
             put_off: VecDeque::new(),
             seen_writes: HashSet::new(),
             seen_bytes: HashSet::new(),

@@ -256,7 +256,7 @@ fn new_files_come_first_and_duplicates_are_bounded() {
     };
     let take = |count: u64, bytes: fn(u64) -> u64, files: fn(u64) -> u64| {
         let (mut selection, mut taken) = (
-            Selection::new((0..count).map(candidate), count, 5),
+            Selection::new((0..count).map(candidate), count, 5, false),
             Vec::new(),
         );
         while let Some(next) = selection.next(0) {

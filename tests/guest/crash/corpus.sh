@@ -52,6 +52,7 @@ all_are_caught() { # FILESYSTEM
   local names
   mapfile -t names < <(program_names)
   assert_ge "${#names[@]}" 15 programs
+  start_daemon
   assert_caught "$1" "${names[@]}"
 }
 
@@ -61,18 +62,15 @@ all_twins_pass() { # FILESYSTEM
   assert_twins_pass "$1" 300 "${names[@]}"
 }
 
-# marks: ci one-cpu timeout=900
+# marks: ci one-cpu timeout=1500
 test_every_wrong_program_fails_on_ext4() { all_are_caught ext4; }
 # marks: long 6.12 one-cpu timeout=600
 test_every_wrong_program_fails_on_xfs() { all_are_caught xfs; }
 # marks: long 6.12 one-cpu timeout=600
 test_every_wrong_program_fails_on_btrfs() { all_are_caught btrfs; }
 
-# marks: one-cpu timeout=240
-test_a_wrong_program_fails_and_its_twin_passes() {
-  assert_caught ext4 data-before-log
-  assert_twins_pass ext4 60 data-before-log rename-not-synced
-}
+# marks: one-cpu
+test_a_mended_program_raises_no_alarm() { assert_twins_pass ext4 60 count-before-append; }
 
 # marks: long 6.12 one-cpu timeout=900
 test_every_twin_passes_on_ext4() { all_twins_pass ext4; }

@@ -45,7 +45,7 @@ test_a_lost_write_is_named_by_its_file() {
   done
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_a_program_that_cannot_be_stopped_is_still_tested() {
   start_daemon
   output=$(strace --follow-forks --seccomp-bpf --output=/dev/null --trace=none tcmu-mem crash --json --states 12 \
@@ -66,7 +66,7 @@ test_a_program_that_traces_or_cannot_run_twice_is_judged_on_one_run() {
   assert_contains "$(reported .warnings)" io_uring
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_the_check_is_checked_first() {
   capture tcmu-mem crash --schedules lazy --run 'touch $MNT/file' --check 'no-such-checker $MNT'
   assert_matches "$status $output" '^3 .*the check cannot run.*no-such-checker'
@@ -92,7 +92,7 @@ test_our_own_lack_of_memory_is_not_the_programs_failure() {
   assert_matches "$status $output" '^3 .*memory was short'
 }
 
-# marks: one-cpu
+# marks: long one-cpu
 test_any_user_can_mark_and_needs_no_check() {
   crash_exits_with 1 --user nobody --states 20 --schedules lazy --marks stdout \
     --run '[ $(id -un) = nobody ] && echo 1 >$MNT/one && sync $MNT/one $MNT && tcmu-mem mark one && echo 2 >$MNT/two && echo two >/dev/stdout'

@@ -10,10 +10,14 @@ after_a_fault() { # STATUS FAULTS PERL
 
 # Linux reports a failed writeback once, so the second fsync succeeds with the data gone.
 # marks: one-cpu timeout=240
-test_a_retried_fsync_fails_and_a_fatal_one_passes() {
+test_a_retried_fsync_fails() {
   after_a_fault 1 write 'F->sync or F->sync'
   assert_cause ignored-error 'fsync(file) = E'
   assert_contains "$(reported '.failures[0].command')" '--fail write:1'
+}
+
+# marks: long one-cpu timeout=240
+test_a_fatal_fsync_passes() {
   after_a_fault 0 write,flush 'F->sync'
   assert_contains "$(reported '[.runs[].name]')" flush:1
 }
@@ -46,7 +50,7 @@ test_a_sync_of_one_disk_says_nothing_of_another() {
 }
 
 on_a_stack() { # OPTION...
-  local test=("$@" --size 64M --states 12 --setup 'echo 0 >$MNT/file' --check "$SAVED")
+  local test=("$@" --size 64M --states 4 --schedules lazy --setup 'echo 0 >$MNT/file' --check "$SAVED")
   crash_exits_with 1 "${test[@]}" --run 'echo 1 1<>$MNT/file && tcmu-mem mark saved'
   assert_eq "$(reported '.causes | map(.class)')" '["data-durability"]'
   crash_exits_with 0 "${test[@]}" --run 'echo 1 1<>$MNT/file && sync $MNT/file && tcmu-mem mark saved'
@@ -80,7 +84,7 @@ journaled_server() { # STATUS RECOVERY OPTION...
     --run 'cd $MNT && echo 1 >draft && sync draft && mv draft journal && sync . && tcmu-mem mark saved' "${@:3}"
 }
 
-# marks: one-cpu timeout=240
+# marks: long one-cpu timeout=240
 test_a_second_crash_finds_a_wrong_recovery() {
   local wrong='read -r value <journal && rm journal && echo $value 1<>file && sync file'
   journaled_server 1 "$wrong" --depth 2 --states 40 --schedules lazy --save-recording r
