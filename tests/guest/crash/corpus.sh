@@ -81,7 +81,7 @@ test_every_twin_passes_on_btrfs() { all_twins_pass btrfs; }
 
 # Reaches a failing state of a program with no `crash`: STEPS are its first calls, with the kernel's own timer or
 # calls in between. After the power cut the program's own check must fail.
-assert_real() { # NAME KEEP STEPS [CHECK]
+assert_real() { # NAME STEPS [CHECK]
   local disk
   load_program "$1"
   export MNT=$PWD/mnt MARKS=$PWD/marks
@@ -89,13 +89,15 @@ assert_real() { # NAME KEEP STEPS [CHECK]
   mkdir -p "$MNT" && : >"$MARKS" && mkfs.ext4 -q -b 4096 "$disk"
   mount "$disk" "$MNT" && sh -c "$setup" && umount "$MNT"
   mount -o commit="${COMMIT:-1}" "$disk" "$MNT"
-  sh -c "${4:-$check}" || fail "$1: the check fails with no crash"
-  (cd "$MNT" && eval "$3")
-  tcmu-mem power-cut d --keep "$2"
+  sh -c "${3:-$check}" || fail "$1: the check fails with no crash"
+  (cd "$MNT" && eval "$2")
+  # A disk may empty its cache at any time.
+  sg_sync "$disk"
+  tcmu-mem power-cut d
   umount "$MNT"
   tcmu-mem power-on d
   mount "$disk" "$MNT"
-  assert_fails sh -c "${4:-$check}"
+  assert_fails sh -c "${3:-$check}"
   umount "$MNT"
   tcmu-mem delete d
 }
@@ -105,10 +107,10 @@ write_back() { xfs_io -r -c "sync_range -bwa $2 $3" "$1"; } # FILE OFFSET LENGTH
 # marks: long one-cpu
 test_a_state_of_each_class_is_real() {
   start_daemon
-  assert_real overwrite none ': >config; sleep 3'
-  assert_real data-before-log all 'echo 1 1<>log; echo 1 1<>data; write_back data 0 4k'
-  assert_real long-append none 'sh -c "${wrong/,fsync/}"; write_back log 4k 4k; sleep 3'
-  assert_real long-overwrite all 'sh -c "${wrong/,fsync/}"; write_back page 0 8k' '[ $(sort -u $MNT/page | wc -l) = 1 ]'
-  assert_real no-fsync all 'echo 1 1<>balance; echo saved >"$MARKS"; sleep 3'
-  COMMIT=60 assert_real rename-not-synced all 'echo new >draft; sync draft; mv draft config; echo saved >"$MARKS"'
+  assert_real overwrite ': >config; sleep 3'
+  assert_real data-before-log 'echo 1 1<>log; echo 1 1<>data; write_back data 0 4k'
+  assert_real long-append 'sh -c "${wrong/,fsync/}"; write_back log 4k 4k; sleep 3'
+  assert_real long-overwrite 'sh -c "${wrong/,fsync/}"; write_back page 0 8k' '[ $(sort -u $MNT/page | wc -l) = 1 ]'
+  assert_real no-fsync 'echo 1 1<>balance; echo saved >"$MARKS"; sleep 3'
+  COMMIT=60 assert_real rename-not-synced 'echo new >draft; sync draft; mv draft config; echo saved >"$MARKS"'
 }
