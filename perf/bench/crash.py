@@ -55,33 +55,32 @@ def one_more_state(rig: Rig, plan: Plan) -> Iterator[Cost]:
     yield cost(plan, "a state over that", "x", ratios(each, peer))
 
 
-def one_more_call(rig: Rig, plan: Plan) -> Iterator[Cost]:
-    """strace gets the same filter, and prints no stack. Both figures include the call itself."""
-    file = rig.scratch / rig.new_name()
-    strace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=write", f"--output={file}.log"]
+def stopped_call(rig: Rig, plan: Plan) -> Iterator[Cost]:
+    """dd times its own writes, so both figures include the call itself. strace has a filter too, and takes no stack."""
+    rig.use_daemon(Daemon())
+    folder, said = rig.scratch / rig.new_name(), rig.scratch / "dd.txt"
+    folder.mkdir()
+    dd = f"LC_ALL=C dd if=/dev/zero of=$MNT/file bs=64 count={CALLS} 2>{said}"
+    strace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=write", f"--output={folder}.log"]
+
+    def per_call() -> float:
+        return float(said.read_text().split("copied, ")[1].split()[0]) * 1e6 / CALLS
+
     ours: list[float] = []
     theirs: list[float] = []
-    # This only loads the programs.
-    run(*strace, "dd", "if=/dev/zero", "count=1", f"of={file}.first")
     for _ in range(plan.rounds or 3):
-        times: list[float] = []
-        for calls in CALLS, 2 * CALLS:
-            dd = f"dd if=/dev/zero bs=64 count={calls} status=none"
-            with timed(times):
-                crash(1, "--schedules", "lazy", "--run", f"{dd} of=$MNT/file")
-            with ExitStack() as undo:
-                device = disks.brd(rig, undo, 16 * MIB).device
-                file.mkdir(exist_ok=True)
-                run("mkfs.ext4", "-q", "-b", "4096", device)
-                run("mount", "-t", "ext4", device, file)
-                undo.callback(run, "umount", file)
-                with timed(times):
-                    run(*strace, *dd.split(), f"of={file}/file")
-        ours.append((times[2] - times[0]) * 1000 / CALLS)
-        theirs.append((times[3] - times[1]) * 1000 / CALLS)
+        crash(1, "--schedules", "lazy", "--run", dd)
+        ours.append(per_call())
+        with ExitStack() as undo:
+            device = disks.brd(rig, undo, 16 * MIB).device
+            run("mkfs.ext4", "-q", "-b", "4096", device)
+            run("mount", "-t", "ext4", device, folder)
+            undo.callback(run, "umount", folder)
+            run(*strace, "env", f"MNT={folder}", "sh", "-c", dd)
+        theirs.append(per_call())
     unit = "thousand instructions" if plan.measure == "icount" else "us"
-    yield cost(plan, "one more stopped write", unit, ours)
-    yield cost(plan, "one more write under strace", unit, theirs)
+    yield cost(plan, "a stopped write", unit, ours)
+    yield cost(plan, "a write under strace", unit, theirs)
     yield cost(plan, "a stopped write over that", "x", ratios(ours, theirs), 1)
 
 
@@ -120,4 +119,3 @@ def longer_log(rig: Rig, plan: Plan) -> Iterator[Cost]:
 def crash_costs(rig: Rig, plan: Plan) -> Iterator[Cost]:
     rig.use_daemon(Daemon())
     yield from one_more_state(rig, plan)
-    yield from one_more_call(rig, plan)

@@ -15,6 +15,7 @@ COSTS: dict[str, tuple[Callable[[Rig, Plan], Iterator[Cost]], str]] = {
     "small-rollback": (freeing.small_rollback, "icount"),
     "growth": (freeing.growth, "icount"),
     "crash": (crash.crash_costs, "icount"),
+    "crash-calls": (crash.stopped_call, "icount"),
     "crash-log": (crash.longer_log, "icount"),
     "life": (life.life, "icount"),
     "throttle": (throttle.throttle, "icount"),

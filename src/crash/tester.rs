@@ -358,7 +358,8 @@ pub fn test(spec: &CrashSpec, on_checked: &dyn Fn()) -> Result<Report> {
         later_warnings.push(warning);
     };
     let (mut checked, mut unjudged) = (searched.checked, 0);
-    if spec.jobs.len() > 1 || shortages()? != before {
+    // udev works beside a stack's commands, as another job would.
+    if spec.jobs.len() > 1 || spec.mount.is_some() || shortages()? != before {
         unjudged = confirm(spec, &recording, &mut checked, &mut warn)?;
     }
     if unjudged > 0 {

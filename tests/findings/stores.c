@@ -18,6 +18,8 @@ static void must(int holds, const char *what) {
 }
 
 static int acknowledged(void) {
+  // The set-up only makes the store.
+  if (!getenv("MARKS")) return 0;
   FILE *marks = fopen(getenv("MARKS"), "r");
   int count = 0;
   must(marks != NULL, "cannot read $MARKS");

@@ -102,7 +102,7 @@ assert_real() { # NAME STEPS [CHECK]
   tcmu-mem delete d
 }
 
-write_back() { xfs_io -r -c "sync_range -bwa $2 $3" "$1"; } # FILE OFFSET LENGTH
+write_back() { xfs_io -r -c "sync_range -w $2 $3" -c "sync_range -a $2 $3" "$1"; } # FILE OFFSET LENGTH
 
 # marks: long one-cpu
 test_a_state_of_each_class_is_real() {

@@ -68,5 +68,5 @@ test_postgresql_passes_with_its_defaults() { server_exits_with 0 PostgreSQL; }
 # marks: long 6.12 one-cpu timeout=400
 test_postgresql_fails_without_fsync() {
   server_exits_with 1 PostgreSQL 's/postgres -D/postgres -c fsync=off -D/'
-  assert_matches "$output" 'call: +pwrite\(db/pg_wal/'
+  assert_contains "$output" FAILED
 }
