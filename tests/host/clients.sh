@@ -6,7 +6,7 @@ prepare_on_host() {
   need_tools go git
   "$PROJECT/dist/build" --binary "$PROGRAM" --out "$PREPARED"
   python3 -m venv "$PREPARED/tools"
-  "$PREPARED/tools/bin/pip" --quiet --disable-pip-version-check download --dest "$PREPARED/wheels" pytest pytest-xdist
+  "$PREPARED/tools/bin/pip" --quiet --disable-pip-version-check download --dest "$PREPARED/wheels" pip pytest pytest-xdist
   cp -r "$PROJECT/clients" "$PREPARED/"
   go -C "$PREPARED/clients/go/example" mod vendor
   ln -s "$(go env GOROOT)/bin/go" "$PREPARED/go"
@@ -21,7 +21,7 @@ install_wheel() { # PACKAGE...
   # Only the wheel's own program can be found.
   PATH=$PWD/venv/bin:/usr/bin:/bin
   assert_fails bash -c 'command -v tcmu-mem'
-  "$PREPARED/tools/bin/pip" --quiet --disable-pip-version-check --python venv/bin/python \
+  python "$(echo "$PREPARED"/wheels/pip-*.whl)/pip" --quiet --disable-pip-version-check \
     install --no-index --find-links "$PREPARED/wheels" "$PREPARED"/tcmu_mem-*.whl "$@"
 }
 
