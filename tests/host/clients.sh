@@ -11,8 +11,9 @@ prepare_on_host() {
   go -C "$PREPARED/clients/go/example" mod vendor
   ln -s "$(go env GOROOT)/bin/go" "$PREPARED/go"
   ((LONG)) || return 0
-  # It builds the last commit, where it can reuse the dependencies.
-  url=file://$PROJECT CARGO_TARGET_DIR=$PROJECT/target PATH=$PREPARED/tools/bin:$PATH \
+  # It builds the last commit, in the quickest way.
+  CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_TARGET_DIR=$PROJECT/target/from-git \
+    url=file://$PROJECT PATH=$PREPARED/tools/bin:$PATH \
     sh -ec "$(doc_block docs/folders.md Python 2) --no-deps --prefix \"\$PREPARED/from-git\""
 }
 

@@ -1,12 +1,15 @@
 # shellcheck shell=bash
 # Today's daemon takes over the live disks, images and saved configurations of each release.
 
+# Each takes minutes to build and to test.
+releases() { tail -n "$( ((LONG)) && echo +1 || echo 1)" "$PROJECT/tests/released/commits"; }
+
 prepare_on_host() {
   local commit folder
   while read -r commit; do
     folder=$(tests/released/build "$commit" "$PROFILE")
     cp -r "$folder" "$PREPARED/$commit"
-  done <tests/released/commits
+  done < <(releases)
 }
 
 # Each has 1 MiB of data that stays, and then room for the load.
@@ -162,7 +165,7 @@ take_over_from() { # COMMIT
 
 take_over_from_each_release() {
   local commit commits name
-  mapfile -t commits <"$PROJECT/tests/released/commits"
+  mapfile -t commits < <(releases)
   for commit in "${commits[@]}"; do
     if daemon_runs; then
       for name in $(disk_names); do tcmu-mem delete --force "$name"; done
