@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::calls::FileId;
 use super::disks::Disks;
-use super::files::Listing;
+use super::files::{Digests, Listing};
 use super::isolation::Isolation;
 use super::record::{self, LogIsFull, Recorded, Task};
 use super::recording::{Plan, Recording, Run, State};
@@ -30,6 +30,24 @@ type Stamps = HashMap<String, (FileId, u64, i64, i64)>;
 fn stamps(listing: &Listing) -> Stamps {
     let all = listing.iter();
     all.map(|(name, file)| (name.clone(), file.stamp()))
+        .collect()
+}
+
+/// What the program had said by then. None stands for its end.
+type Said = Option<Vec<Option<String>>>;
+
+fn marks_by(run: &Run, time: u64) -> Said {
+    let marks = run
+        .timeline
+        .marks_before(run.timeline.end())
+        .filter(|mark| mark.time <= time);
+    (time != u64::MAX).then(|| marks.map(|mark| mark.text.clone()).collect())
+}
+
+fn versions_by_marks(run: &Run) -> HashMap<Said, Digests> {
+    run.versions
+        .iter()
+        .map(|version| (marks_by(run, version.time), version.files.clone()))
         .collect()
 }
 
@@ -214,6 +232,13 @@ impl Program<'_> {
             self.is_traced || spec.check.is_some() || !has_marks,
             "the folder's version at a mark cannot be taken unless the program can be stopped; give a check"
         );
+        ensure!(
+            spec.check.is_some()
+                || entries
+                    .iter()
+                    .all(|entry| entry.kind != LogKind::Mark || entry.logged_as.is_none()),
+            "a mark was made without $TCMU_MEM_MARKS, as under sudo, so the folder's version at it is not known; keep that variable, or give a check"
+        );
         self.recording.add(spec, recorded)
     }
 
@@ -304,20 +329,20 @@ impl Program<'_> {
         }
         let faults: Vec<_> = in_turns(kinds).collect();
         // What a fault has kept the program from writing is no version to go by, if the right one is known.
-        let mut right_end = None;
+        let mut right = HashMap::new();
         if spec.check.is_none() {
-            let end = |run: &Run| run.versions.last().cloned();
             let again = self.record(Plan::Schedule(Schedule::Lazy), None, Some(timeout))?;
-            let again = end(&again.run).map(|version| version.files);
-            right_end = end(&self.recording.runs[0])
-                .filter(|version| Some(&version.files) == again.as_ref());
-            if right_end.is_none() {
+            let again = versions_by_marks(&again.run);
+            right = versions_by_marks(&self.recording.runs[0]);
+            right.retain(|marks, files| again.get(marks) == Some(files));
+            if !right.contains_key(&None) {
                 let warning = "the program leaves other bytes on each run, so whatever it leaves after a fault counts as a whole version; give a check";
                 self.recording.warn(spec, warning.to_owned());
             }
         }
-        // Each gives two states.
-        let most = (spec.states / 2).clamp(1, MOST_LOGS / spec.disks.len() as u64);
+        // Each gives two states, and recoveries get half of all.
+        let shares = if spec.crashes_recovery { 4 } else { 2 };
+        let most = (spec.states / shares).clamp(1, MOST_LOGS / spec.disks.len() as u64);
         self.recording.untried_faults = faults.len() as u64;
         for (fault, strike) in faults.into_iter().take(most as usize) {
             let mut recorded = self.record(Plan::Fault(fault), strike, Some(timeout))?;
@@ -330,10 +355,18 @@ impl Program<'_> {
                     ),
                 );
             }
-            if let Some(end) = &right_end {
-                recorded.run.versions.pop();
-                recorded.run.versions.push(end.clone());
-            }
+            let mut versions = std::mem::take(&mut recorded.run.versions);
+            versions.retain_mut(|version| {
+                match right.get(&marks_by(&recorded.run, version.time)) {
+                    Some(files) => {
+                        version.files.clone_from(files);
+                        true
+                    }
+                    // A filesystem that has shut down shows no file, and any state has all of no files.
+                    None => version.time == 0 || !version.files.is_empty(),
+                }
+            });
+            recorded.run.versions = versions;
             // Runs differ a little, so a late point may not come again.
             if recorded.has_struck {
                 self.recording.untried_faults -= 1;

@@ -35,6 +35,14 @@ fn warn_of_blind_spots(spec: &CrashSpec, recording: &mut Recording) -> Result<()
         .marks_before(first.timeline.end())
         .next()
         .is_some();
+    if spec
+        .server
+        .as_ref()
+        .is_some_and(|server| server.ready.is_none())
+    {
+        recording.warn(spec, "nothing asks whether the server is ready, so one that does not come up on a state is no failure".to_owned());
+    }
+    let first = &recording.runs[0];
     let warning = match &spec.check {
         Some(check)
             if !has_marks
@@ -49,8 +57,18 @@ fn warn_of_blind_spots(spec: &CrashSpec, recording: &mut Recording) -> Result<()
         None if first.versions.is_empty() => bail!(
             "the recording was made with a check, and has no versions of the folder; give a check"
         ),
-        None if !has_marks && first.versions[0].files.is_empty() => {
-            "the folder began empty and the program made no mark, so any files pass; put the old files there first, make marks or give a check"
+        None if !has_marks && first.versions[0].files.is_empty() => bail!(
+            "the folder began empty and the program made no mark, so any files would pass; put the old files there first, make marks or give a check"
+        ),
+        None if first
+            .versions
+            .last()
+            .is_some_and(|end| end.files.is_empty()) =>
+        {
+            "the folder ended empty, so any files pass; give a check"
+        }
+        _ if spec.marks_are_printed && !has_marks => {
+            "the program printed no line, so nothing was promised and durability is not tested"
         }
         _ => return Ok(()),
     };
@@ -70,6 +88,19 @@ fn check_the_check(
         return Ok(None);
     };
     ensure!(checker.disks.shortages()? == before, SHORTAGE);
+    if finding.verdict == Verdict::MountFailed {
+        let start = State {
+            run: 0,
+            point: Point::default(),
+        };
+        if let Some(finding) = checker.open(&start)? {
+            bail!(
+                "the disk does not mount even as it was before the run: {}",
+                finding.output
+            );
+        }
+        checker.disks.unmount()?;
+    }
     if let Some(126 | 127) = finding.status {
         let said = finding
             .server_log
@@ -221,6 +252,8 @@ fn confirm(
         passed
             .into_iter()
             .try_for_each(|checked| again(checked).map(drop))?;
+    } else if has_changed {
+        warn("a state failed once, and passed when it was checked again".to_owned());
     }
     checked.retain(|checked| !unjudged.contains(&checked.place));
     Ok(unjudged.len() as u64)
@@ -232,6 +265,7 @@ fn explore(
     recording: &mut Recording,
     on_checked: &dyn Fn(),
     searched: &mut Searched,
+    early_end: &mut Option<anyhow::Error>,
 ) -> Result<(State, Option<Finding>)> {
     let end = State {
         run: 0,
@@ -263,6 +297,13 @@ fn explore(
         };
         (0..recording.runs.len()).filter(is_wanted).collect()
     };
+    for wanted in spec.faults.iter().filter(|_| spec.run.is_none()) {
+        let has_it = |run: &super::recording::Run| matches!(run.plan, Plan::Fault(fault) if wanted.covers(fault));
+        ensure!(
+            recording.runs.iter().any(has_it),
+            "the recording has no run with the fault {wanted}; record it with that fault"
+        );
+    }
     let runs = runs_of(recording, false);
     ensure!(
         !runs.is_empty(),
@@ -288,6 +329,14 @@ fn explore(
             runs_of(recording, true),
             spec.states.saturating_sub(searched.taken),
         );
+        ensure!(
+            !runs.is_empty()
+                || searched
+                    .checked
+                    .iter()
+                    .any(|checked| checked.finding.is_some()),
+            "no recovery could be recorded, so no second crash was checked"
+        );
         outcome = search_runs((spec, recording), &runs, None, most, on_checked, searched);
     }
     match outcome {
@@ -298,7 +347,8 @@ fn explore(
                 .iter()
                 .any(|checked| checked.finding.is_some()) =>
         {
-            recording.warn(spec, format!("the test has ended early: {error:#}"))
+            recording.warn(spec, format!("the test has ended early: {error:#}"));
+            *early_end = Some(error);
         }
         outcome => outcome?,
     }
@@ -347,7 +397,14 @@ pub fn test(spec: &CrashSpec, on_checked: &dyn Fn()) -> Result<Report> {
             .sum::<Result<u64>>()
     };
     let (before, mut searched) = (shortages()?, Searched::default());
-    let (end, end_finding) = explore(spec, &mut recording, on_checked, &mut searched)?;
+    let mut early_end = None;
+    let (end, end_finding) = explore(
+        spec,
+        &mut recording,
+        on_checked,
+        &mut searched,
+        &mut early_end,
+    )?;
     // These are of this check, and the recording may get another.
     let mut later_warnings = recording.warnings.split_off(recorded_warnings);
     if recording.runs.len() > recorded_runs {
@@ -361,6 +418,11 @@ pub fn test(spec: &CrashSpec, on_checked: &dyn Fn()) -> Result<Report> {
     // udev works beside a stack's commands, as another job would.
     if spec.jobs.len() > 1 || spec.mount.is_some() || shortages()? != before {
         unjudged = confirm(spec, &recording, &mut checked, &mut warn)?;
+    }
+    if let Some(error) =
+        early_end.filter(|_| checked.iter().all(|checked| checked.finding.is_none()))
+    {
+        return Err(error);
     }
     if unjudged > 0 {
         ensure!(

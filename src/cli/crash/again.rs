@@ -55,9 +55,17 @@ pub struct Again {
 impl Again {
     /// `recording` is the one that has been saved or checked.
     pub fn new(given: impl Iterator<Item = OsString>, recording: Option<&Path>) -> Again {
-        let whole: Vec<_> = given
+        let mut whole: Vec<_> = given
             .map(|word| word.to_string_lossy().into_owned())
             .collect();
+        // That path ends with the machine.
+        if whole
+            .first()
+            .is_some_and(|program| program == crate::vm::PROGRAM)
+        {
+            whole[0] = "tcmu-mem".to_owned();
+            whole.push("--vm".to_owned());
+        }
         let definition = Cli::command();
         let flags = definition
             .find_subcommand("crash")

@@ -128,3 +128,17 @@ test_shards_of_a_filesystems_recording_give_the_whole() {
   assert_matches "$whole" 'false.*true'
   assert_eq "$(for shard in 1 2 3; do verdicts --jobs $shard --recording r --shard $shard/3; done | sort)" "$whole"
 }
+
+# marks: long one-cpu timeout=240
+test_a_mark_promises_what_it_does_without_the_fault() {
+  crash_exits_with 1 --fail space --marks stdout --states 4 --setup 'echo old >$MNT/f' --run 'seq 9999 >$MNT/f; sync; echo saved'
+}
+
+# marks: long one-cpu
+test_a_test_that_cannot_fail_is_no_pass() {
+  crash_exits_with 3 --schedules lazy --run 'echo new >$MNT/f' --save-recording recording
+  crash_exits_with 3 --recording recording --fail write --check true
+  crash_exits_with 3 --recording recording --mount-options absent --check true
+  crash_exits_with 3 --schedules lazy --setup 'echo old >$MNT/f' \
+    --run 'echo new >$MNT/f; env -u TCMU_MEM_MARKS tcmu-mem mark saved'
+}

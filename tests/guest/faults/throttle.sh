@@ -11,13 +11,13 @@ test_a_throttle_holds_every_path_through_a_restart_until_it_is_off() {
   tcmu-mem throttle d --iops 1000
   assert_eq "$(<"/sys/block/${paths[0]#/dev/}/device/timeout")" 600
   head -c 4096 /dev/urandom >data
+  # NBD's write comes after the restart, since Linux would send it again only at its timeout.
   for path in "${paths[@]}"; do
     dd if=data of="$path" bs=4k seek=${#jobs[@]} oflag=direct status=none &
     jobs+=($!)
+    sleep 1
+    ((${#jobs[@]} > 1)) || { kill_daemon && wait_until 30 daemon_is_ready; }
   done
-  sleep 1
-  kill_daemon
-  wait_until 30 daemon_is_ready
   assert_eq "$(tcmu-mem throttle d)" '--iops 1000 --latency 5m@write'
   assert_contains "$(tcmu-mem list)" throttled
   assert_contains "$(tcmu-mem trace d --seconds 0.1 --json)" 5m@write
