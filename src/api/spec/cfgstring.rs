@@ -159,9 +159,7 @@ mod tests {
             persist: true,
             origin: Some(Origin::Clone),
             device: DeviceOptions::default(),
-            throttle: Options::from_cfgstring("like=hdd;iops=5+2@flush;bw=1M;lat=1ms:2s@read;ls=1")
-                .unwrap()
-                .throttle,
+            throttle: Default::default(),
         };
         let every_key = "rev=1%20;lowest-aligned=7;io-min=4K;io-opt=none;max-transfer=4608;\
             discard=unmap+write-same-10;dg=1M;da=512;dm=1G;dz=no;wm=33553920;removable;ie;type=cdrom;\
@@ -170,14 +168,18 @@ mod tests {
             vendor: Some(String::new()),
             ..Options::from_cfgstring(every_key).unwrap()
         };
+        let slow =
+            Options::from_cfgstring("like=hdd;iops=5+2@flush;bw=1M;lat=1ms:2s@read;ls=1").unwrap();
         for row in ROWS.iter() {
             assert!(
-                (row.get)(&options).or((row.get)(&kinds)).is_some(),
+                [&options, &kinds, &slow]
+                    .into_iter()
+                    .any(|options| (row.get)(options).is_some()),
                 "{}",
                 row.key
             );
         }
-        for options in [options, kinds, Options::default()] {
+        for options in [options, kinds, slow, Options::default()] {
             assert_eq!(
                 Options::from_cfgstring(&options.to_cfgstring().unwrap()).unwrap(),
                 options
