@@ -18,6 +18,7 @@ SECONDS = 2
 RATE = 20 * MIB
 LARGE = fio.Job("64K", "", "--rw=read --bs=64k --iodepth=8", size=SIZE)
 SMALL = [fio.Job(f"depth {depth}", "", f"--rw=randread --bs=4k --iodepth={depth}", size=SIZE) for depth in (1, 32)]
+SPREAD = fio.Job("latency", "", "--rw=randread --bs=4k --iodepth=4", size=SIZE)
 # The name, the throttle, the job, and the IOPS that it should give.
 RATES = [
     *((f"1000 IOPS, {job.name}", "--iops=1000", job, 1000) for job in SMALL),
@@ -53,7 +54,7 @@ def throttle(rig: Rig, plan: Plan) -> Iterator[Cost]:
                 rig.tcmu_mem("throttle", name, "--off", flag)
                 yield share(plan, f"{label}: {via}", fio.measure(job, [device], SECONDS)["iops"], asked, 0.03)
             rig.tcmu_mem("throttle", name, "--off", "--latency=2ms:10ms")
-            found = fio.measure(fio.Job("", "", "--rw=randread --bs=4k --iodepth=4", size=SIZE), [device], 2 * SECONDS)
+            found = fio.measure(SPREAD, [device], 2 * SECONDS)
             yield share(plan, f"a median of 2 ms: {via}", found["p50_us"], 2000, 0.1)
             yield share(plan, f"a 99th percentile of 10 ms: {via}", found["p99_us"], 10000, 0.1)
 

@@ -3,7 +3,7 @@
 
 perf_run() { "$PROJECT/perf/run" --programs /usr/local/bin --out . --rounds 1 --seconds 0.1 "$@"; }
 
-# marks: one-cpu ci
+# marks: one-cpu long
 test_benchmark_reports_and_leaves_nothing() {
   local tables
   tables=$(perf_run --subjects tcmu-mem,null --jobs qd1 --variant single 'serve=--batch 1')
