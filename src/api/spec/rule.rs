@@ -45,8 +45,11 @@ impl Blocks {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(into = "RuleArgs")]
 pub struct Rule {
-    fault: Fault,
-    scope: Scope,
+    // A private field would break `Rule { ..other }`, which the last release allows.
+    #[doc(hidden)]
+    pub fault: Fault,
+    #[doc(hidden)]
+    pub scope: Scope,
 }
 
 /// The requests that a rule strikes.
