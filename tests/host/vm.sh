@@ -96,7 +96,7 @@ SCRIPT
 test_a_panic_and_a_lack_of_memory_are_named() {
   capture tcmu-mem vm -- sh -c 'echo c >/proc/sysrq-trigger'
   assert_eq "$status" 125
-  assert_matches "$output" 'console: .*Call [Tt]race.*kernel panicked: sysrq triggered crash'
+  assert_matches "$output" 'console: .*Kernel Offset.*kernel panicked: sysrq triggered crash'
   capture tcmu-mem vm --memory 256M -- tail /dev/zero
   assert_eq "$status" 137
   assert_matches "$output" 'console: .*Killed process.*ran out of memory; give it more with --memory'
