@@ -208,7 +208,10 @@ fn finish_interrupted_work(daemon: &Daemon) {
         let metadata = entry.disk.metadata();
         let outcome = match metadata.owner {
             _ if entry.disk.is_deleted() => Ok(()),
-            _ if metadata.phase == Phase::Creating => removal::remove_by_force(daemon, &[entry]),
+            // One that is named by its id has only carried an image, and its client may live on.
+            _ if metadata.phase == Phase::Creating || metadata.config.name == entry.disk.id => {
+                removal::remove_by_force(daemon, &[entry])
+            }
             Some(owner) if !owner.is_alive() => owners::remove_disks_of(daemon, owner),
             owner => {
                 let lost = metadata.has_backstore && !labelled.contains_key(&entry.disk.id);
