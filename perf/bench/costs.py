@@ -58,19 +58,19 @@ def daemon_memory(rig: Rig) -> int:
     return kib_fields(f"/proc/{rig.process.pid}/status")["RssAnon"] + kib_fields("/proc/meminfo")["Shmem"]
 
 
+def cpu_nanoseconds(pid: int) -> int:
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}").glob("task/*/schedstat"))
+
+
 def idle(rig: Rig, plan: Plan) -> Iterator[Cost]:
     rig.stop_daemon()
     rig.use_daemon(Daemon())
     assert rig.process
-    process = Path("/proc", str(rig.process.pid))
 
     def memory() -> tuple[int, int]:
         settle()
         machine = kib_fields("/proc/meminfo")
         return daemon_memory(rig), sum(machine[name] for name in KERNEL_MEMORY)
-
-    def cpu_nanoseconds() -> int:
-        return sum(int(path.read_text().split()[0]) for path in process.glob("task/*/schedstat"))
 
     with ExitStack() as undo:
         # The first disk also pays for loading modules and code.
@@ -82,9 +82,9 @@ def idle(rig: Rig, plan: Plan) -> Iterator[Cost]:
         yield cost(plan, "an idle 1 TiB disk: daemon's memory and store", "KiB", [daemon], 1024)
         yield cost(plan, "an idle 1 TiB disk: kernel's memory", "KiB", [kernel])
         time.sleep(1)
-        used = cpu_nanoseconds()
+        used = cpu_nanoseconds(rig.process.pid)
         time.sleep(3)
-        used = cpu_nanoseconds() - used
+        used = cpu_nanoseconds(rig.process.pid) - used
         yield cost(plan, f"daemon's CPU with {IDLE_DISKS + 1} idle disks", "µs a second", [used / 3000], 0)
 
 

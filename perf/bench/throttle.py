@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from . import fio, lio, native
-from .costs import cost
+from .costs import cost, cpu_nanoseconds
 from .disks import unload
 from .plan import Cost, Plan
 from .rig import Daemon, Rig
@@ -37,10 +37,6 @@ def null_blk(rig: Rig, undo: ExitStack) -> Path:
     run("modprobe", "null_blk", "nr_devices=1", "gb=1", f"mbps={RATE // MIB}")
     undo.callback(unload, "null_blk")
     return rig.private_node(lio.block_device("null_blk", "block/nullb0"))
-
-
-def cpu_nanoseconds(pid: int) -> int:
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}").glob("task/*/schedstat"))
 
 
 def throttle(rig: Rig, plan: Plan) -> Iterator[Cost]:
