@@ -26,3 +26,23 @@ fn the_command_line_only_gains() {
         assert!(lost.is_empty(), "lost since {commit}: {lost:#?}");
     }
 }
+
+/// This fails once a release joins the list, until the version is raised.
+#[test]
+fn the_version_rises_with_each_release() {
+    let project = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let numbers =
+        |version: &str| Vec::from_iter(version.split('.').map(|part| part.parse::<u32>().unwrap()));
+    for commit in read_to_string(project.join("tests/released/commits"))
+        .unwrap()
+        .lines()
+    {
+        let released =
+            read_to_string(project.join(format!("tests/released/{}/version", &commit[..7])))
+                .unwrap();
+        assert!(
+            numbers(env!("CARGO_PKG_VERSION")) > numbers(released.trim()),
+            "{commit}"
+        );
+    }
+}

@@ -1,4 +1,4 @@
-//! SMART: informational exceptions, the temperature and self-tests.
+//! SMART: informational exceptions, the temperature, the age and self-tests.
 
 use crate::command::Command;
 use crate::log::{BINARY_LIST, Parameter};
@@ -10,6 +10,7 @@ const NO_TEMPERATURE: u8 = 0xff;
 /// The log page has room for this many.
 pub const MAX_SELF_TESTS: usize = 20;
 pub(crate) const SELF_TEST_PAGE: u8 = 0x10;
+const SOLID_STATE_PAGE: u8 = 0x11;
 /// The bits of SEND DIAGNOSTIC's second byte that choose a logged self-test.
 pub(crate) const SELF_TEST_CODE: u8 = 0xe0;
 
@@ -33,7 +34,42 @@ pub struct SelfTest {
     pub passed: bool,
 }
 
+/// How much a unit has been used.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Age {
+    /// It does not advance by itself.
+    pub power_on_hours: u32,
+    /// Of a solid-state disk's endurance, in percent.
+    pub wear: u8,
+}
+
+/// More about an entry of the self-test log.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct SelfTestDetail {
+    /// The unit's age when it ran.
+    pub hours: u16,
+    /// The first block that it could not read.
+    pub bad_block: Option<u64>,
+}
+
 impl Unit {
+    /// Takes effect with the next command.
+    pub fn set_age(&mut self, age: Age) {
+        self.age = age;
+    }
+
+    /// One for each of [`Unit::self_tests`].
+    pub fn self_test_details(&self) -> &[SelfTestDetail] {
+        &self.self_test_details
+    }
+
+    /// Brings back an earlier [`Unit::self_test_details`], after [`Unit::restore_self_tests`].
+    pub fn restore_self_test_details(&mut self, details: &[SelfTestDetail]) {
+        self.self_test_details = details.to_vec();
+        self.self_test_details
+            .resize(self.self_tests.len(), SelfTestDetail::default());
+    }
+
     /// Takes effect with the next command.
     pub fn set_health(&mut self, health: Health) {
         self.health = health;
@@ -47,6 +83,7 @@ impl Unit {
     /// Brings back an earlier [`Unit::self_tests`].
     pub fn restore_self_tests(&mut self, tests: &[SelfTest]) {
         self.self_tests = tests[..tests.len().min(MAX_SELF_TESTS)].to_vec();
+        self.restore_self_test_details(&[]);
     }
 
     /// What the informational exceptions mode page lets it report. It does so only on request.
@@ -60,7 +97,7 @@ impl Unit {
         }
     }
 
-    /// Every self-test reads the first and the last block, and has ended when the command does.
+    /// Every self-test reads the first and the last block, finds any pending defect, and has ended when the command does.
     pub(crate) fn self_test(
         &mut self,
         command: &Command,
@@ -78,12 +115,19 @@ impl Unit {
         };
         let mut block = vec![0; self.config.block_size as usize];
         let ends = self.config.blocks().checked_sub(1).map(|last| [0, last]);
+        let bad_block = store.defects().pending.first().map(|run| run.start);
         let mut is_readable = |lba| store.read(lba * block.len() as u64, &mut block).is_ok();
-        let passed =
-            !self.health.fails_self_tests && ends.into_iter().flatten().all(&mut is_readable);
+
+        let passed = !self.health.fails_self_tests
+            && bad_block.is_none()
+            && ends.into_iter().flatten().all(&mut is_readable);
         if code != 0 {
             self.self_tests.insert(0, SelfTest { code, passed });
             self.self_tests.truncate(MAX_SELF_TESTS);
+            let hours = self.age.power_on_hours.try_into().unwrap_or(u16::MAX);
+            self.self_test_details
+                .insert(0, SelfTestDetail { hours, bad_block });
+            self.self_test_details.truncate(MAX_SELF_TESTS);
         }
         (passed || in_background)
             .then_some(())
@@ -96,15 +140,28 @@ impl Unit {
             _ if !self.config.model.smart => return None,
             0x0d => vec![vec![0, temperature], vec![0, REFERENCE_TEMPERATURE]],
             SELF_TEST_PAGE => (0..MAX_SELF_TESTS)
-                .map(|index| self.self_tests.get(index).map_or(vec![0; 16], log_entry))
+                .map(|index| {
+                    self.self_tests.get(index).map_or(vec![0; 16], |test| {
+                        log_entry(test, self.self_test_details[index])
+                    })
+                })
                 .collect(),
+            SOLID_STATE_PAGE if !self.config.rotational => vec![vec![0, 0, 0, self.age.wear]],
+            // The status of background scans, of which none has run.
+            0x15 => vec![
+                [
+                    &self.age.power_on_hours.saturating_mul(60).to_be_bytes()[..],
+                    &[0; 8],
+                ]
+                .concat(),
+            ],
             0x2f => {
                 let sense = self.exception().unwrap_or(Sense::NO_SENSE);
                 vec![vec![sense.asc(), sense.ascq(), temperature, 0]]
             }
             _ => return None,
         };
-        let numbered = (u16::from(code == SELF_TEST_PAGE)..).zip(values);
+        let numbered = (u16::from(matches!(code, SELF_TEST_PAGE | SOLID_STATE_PAGE))..).zip(values);
         Some(
             numbered
                 .map(|(code, value)| (code, BINARY_LIST, value))
@@ -113,14 +170,19 @@ impl Unit {
     }
 }
 
-fn log_entry(test: &SelfTest) -> Vec<u8> {
+fn log_entry(test: &SelfTest, detail: SelfTestDetail) -> Vec<u8> {
     const FIRST_SEGMENT_FAILED: u8 = 5;
+    const SECOND_SEGMENT_FAILED: u8 = 6;
     let mut entry = vec![0; 16];
     entry[0] = test.code << 5;
-    entry[4..12].fill(0xff); // no block is to blame
+    entry[2..4].copy_from_slice(&detail.hours.to_be_bytes());
+    entry[4..12].copy_from_slice(&detail.bad_block.unwrap_or(u64::MAX).to_be_bytes());
     if !test.passed {
-        let sense = Sense::SELF_TEST_FAILED;
-        entry[0] |= FIRST_SEGMENT_FAILED;
+        let (result, sense) = match detail.bad_block {
+            Some(_) => (SECOND_SEGMENT_FAILED, Sense::UNRECOVERED_READ_ERROR),
+            None => (FIRST_SEGMENT_FAILED, Sense::SELF_TEST_FAILED),
+        };
+        entry[0] |= result;
         entry[12..15].copy_from_slice(&[sense.key(), sense.asc(), sense.ascq()]);
     }
     entry

@@ -84,7 +84,9 @@ fn page(code: u8, config: &Profile) -> Option<Vec<u8>> {
         0xb1 => characteristics(config),
         0xb2 => provisioning(config),
         0xb6 => match config.model.device_type {
-            DeviceType::Zoned { max_open } => zones::vital_product_data(max_open),
+            DeviceType::Zoned { max_open } => {
+                zones::vital_product_data(max_open, config.model.zone_capacity_and_size_blocks)
+            }
             _ => return None,
         },
         _ => return None,

@@ -121,7 +121,10 @@ impl Unit {
         Ok(counted(&body))
     }
 
-    /// An empty drive says that its tray is closed, or Linux would pull the disc back in at the next open.
+    pub(crate) fn tray_is_open(&self) -> bool {
+        self.tray.ejected && self.settings.tray_is_open
+    }
+
     pub(crate) fn event_status(&mut self, command: &Command) -> Result<Vec<u8>, Sense> {
         const POLLED: u8 = 0x01;
         const MEDIA: u8 = 4;
@@ -146,7 +149,7 @@ impl Unit {
             MEDIA,
             1 << MEDIA,
             event,
-            u8::from(present) << 1,
+            u8::from(present) << 1 | u8::from(self.tray_is_open()),
             0,
             0,
         ]))

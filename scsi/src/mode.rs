@@ -16,6 +16,7 @@ const ALL_SUBPAGES: u8 = 0xff;
 const SPF: u8 = 0x40;
 const WCE: u8 = 0x04;
 const D_SENSE: u8 = 0x04;
+const GLTSD: u8 = 0x02;
 const SWP: u8 = 0x08;
 const DEXCPT: u8 = 0x08;
 const EWASC: u8 = 0x10;
@@ -41,7 +42,8 @@ fn pages(unit: &Unit, modes: Modes) -> Vec<Vec<u8>> {
     caching[12] = 0x20; // DRA: no read-ahead
 
     let mut control = blank(CONTROL, 10);
-    control[2] = 0x02 | bit(modes.descriptor_sense, D_SENSE); // GLTSD: logs are not saved
+    control[2] = bit(!(config.model.smart && modes.saves_logs), GLTSD)
+        | bit(modes.descriptor_sense, D_SENSE);
     control[3] = 0x10; // commands may be reordered
     control[4] = bit(modes.write_protect, SWP);
     control[5] = bit(config.behind_lio, 0x40); // TAS, as LIO does by default
@@ -166,6 +168,7 @@ impl Unit {
                 CACHING => modes.write_through = self.config.write_cache && page[2] & WCE == 0,
                 CONTROL => {
                     modes.descriptor_sense = page[2] & D_SENSE != 0;
+                    modes.saves_logs = page[2] & GLTSD == 0;
                     modes.write_protect = page[4] & SWP != 0;
                 }
                 EXCEPTIONS if self.config.model.smart && page[0] & SPF == 0 => {

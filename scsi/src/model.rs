@@ -67,6 +67,9 @@ pub struct Model {
     pub max_unmap_blocks: Option<u32>,
     /// The most blocks in one WRITE SAME. It counts up to 4 GiB.
     pub max_write_same_blocks: Option<u32>,
+    /// On a zoned disk, the blocks at the start of each sequential zone that can be written, and the blocks from one
+    /// zone's start to the next. The rest is reported as a gap zone.
+    pub zone_capacity_and_size_blocks: Option<(u64, u64)>,
 }
 
 impl Default for Model {
@@ -89,6 +92,7 @@ impl Default for Model {
             unmap_alignment_blocks: 0,
             max_unmap_blocks: None,
             max_write_same_blocks: None,
+            zone_capacity_and_size_blocks: None,
         }
     }
 }

@@ -41,13 +41,19 @@ impl Unit {
         self.eject_requested = true;
     }
 
+    /// Whether a stop leaves a fixed disk not ready until it is started. By default it only flushes.
+    ///
+    /// The command carries no data, so it passes LIO's reservations. While there is one, a fenced initiator
+    /// could stop the disk.
+    pub fn set_can_stop(&mut self, can_stop: bool) {
+        self.can_stop = can_stop;
+    }
+
     pub(crate) fn prevent_allow(&mut self, command: &Command) {
         self.tray.locked = self.config.model.removable && command.cdb[4] & 1 != 0;
     }
 
-    /// Flushes before a stop, a standby or an eject, and then keeps running. The command carries no
-    /// data, so it passes LIO's reservations: a disk that stayed stopped could be stopped by a fenced
-    /// initiator.
+    /// Flushes before a stop, a standby or an eject. A drive with a removable medium starts again by itself.
     pub(crate) fn start_stop(
         &mut self,
         command: &Command,
@@ -78,20 +84,23 @@ impl Unit {
                 false => Sense::REMOVAL_PREVENTED,
             });
         }
-        match if moves_medium {
-            self.outage
-        } else {
-            self.not_ready
-        } {
+        let absent = (self.tray.ejected && !moves_medium).then_some(Sense::MEDIUM_NOT_PRESENT);
+        match self.outage.or(absent) {
             Some(sense) if moves_medium || !powers_down => return Err(sense),
             None if powers_down && flags & NO_FLUSH == 0 && !self.tray.ejected => store.flush()?,
             _ => {}
+        }
+        if !removable && self.outage.is_none() && flags & LOEJ == 0 {
+            self.settings.stopped =
+                flags >> 4 == 0 && powers_down && (self.can_stop || self.settings.stopped);
+            self.set_not_ready(None);
         }
         if moves_medium {
             // A disk's attention would be for the other initiators, and the unit cannot tell them apart.
             if self.tray.ejected && !powers_down && self.config.is_cdrom() {
                 self.raise(Attention::MediumChanged);
             }
+            self.settings.tray_is_open = powers_down && self.config.is_cdrom();
             self.set_tray(Tray {
                 ejected: powers_down,
                 ..self.tray

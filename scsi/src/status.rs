@@ -1,9 +1,9 @@
-//! The small commands about the disk as a whole: sense, capacity and defects.
+//! The small commands about the disk as a whole: sense and capacity.
 
+use crate::Sense;
 use crate::command::Command;
-use crate::data::{send, set_be};
+use crate::data::set_be;
 use crate::model::Profile;
-use crate::{DataIn, Sense};
 
 pub(crate) fn request_sense(command: &Command, sense: Option<Sense>) -> Vec<u8> {
     let mut out = [0; 96];
@@ -37,23 +37,4 @@ pub(crate) fn capacity_16(config: &Profile) -> Vec<u8> {
         reply[14] |= 0x80 | u8::from(config.model.unmapped_zeros) << 6; // LBPME, LBPRZ
     }
     reply
-}
-
-/// Both defect lists are empty, in whichever format is asked for.
-pub(crate) fn defect_data(command: &Command, data: &mut dyn DataIn) -> Result<(), Sense> {
-    const RESERVED_FORMAT: u8 = 7;
-    let (request_at, header_len, allocation) = match command.opcode.usage().len() {
-        10 => (2, 4, command.field(7..9)),
-        _ => (1, 8, command.field(6..10)),
-    };
-    let request = command.cdb[usize::from(request_at)];
-    if request & 7 == RESERVED_FORMAT {
-        return Err(Sense::bad_cdb(request_at));
-    }
-    send(
-        data,
-        &[0, request, 0, 0, 0, 0, 0, 0][..header_len],
-        allocation,
-    );
-    Ok(())
 }

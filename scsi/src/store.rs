@@ -33,9 +33,9 @@ pub struct Counters {
     pub bytes_read: u64,
     /// Bytes received from initiators.
     pub bytes_written: u64,
-    /// Reads that failed.
+    /// Reads that the medium or the drive has failed.
     pub read_errors: u64,
-    /// Writes that failed.
+    /// Writes that the medium or the drive has failed.
     pub write_errors: u64,
     /// Memory that the disk holds.
     pub used_bytes: u64,
@@ -118,6 +118,11 @@ pub trait Store {
     /// On a zoned disk, acts on the zone that starts at `start`, or on all zones that the action suits.
     fn manage_zones(&mut self, _action: ZoneAction, _start: Option<u64>) -> Result<(), Sense> {
         Err(Sense::INVALID_OPCODE)
+    }
+
+    /// What self-tests, logs and the defect list report.
+    fn defects(&self) -> crate::Defects {
+        crate::Defects::default()
     }
 
     /// The disk's counters.

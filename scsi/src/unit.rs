@@ -11,6 +11,8 @@ use crate::{Access, Attention, Config, DataIn, DataOut, Identity, Kind, Sense, S
 use crate::{Health, Model, SelfTest, Tray};
 use crate::{inquiry, log, mmc, report, status, xcopy};
 
+use crate::{Age, SelfTestDetail, defects};
+
 /// A checked range of the store, in bytes.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Span {
@@ -35,13 +37,17 @@ pub struct Unit {
     attentions: Pending,
     /// What `set_not_ready` has said.
     pub(crate) outage: Option<Sense>,
-    /// That, or else the want of a medium.
+    /// That, or else the want of a medium or of a start.
     pub(crate) not_ready: Option<Sense>,
     pub(crate) tray: Tray,
     pub(crate) media_event: Option<MediaEvent>,
     pub(crate) eject_requested: bool,
     pub(crate) health: Health,
+    pub(crate) age: Age,
     pub(crate) self_tests: Vec<SelfTest>,
+    /// One for each of those.
+    pub(crate) self_test_details: Vec<SelfTestDetail>,
+    pub(crate) can_stop: bool,
 }
 
 impl Unit {
@@ -72,7 +78,10 @@ impl Unit {
             media_event: None,
             eject_requested: false,
             health: Health::default(),
+            age: Age::default(),
             self_tests: Vec::new(),
+            self_test_details: Vec::new(),
+            can_stop: false,
         }
     }
 
@@ -157,12 +166,12 @@ impl Unit {
             Op::SendDiagnostic => self.self_test(command, store)?,
             Op::ReadCapacity10 => send(data, &status::capacity_10(config), u64::MAX),
             Op::ReadCapacity16 => reply(status::capacity_16(config), 10..14),
-            Op::ReadDefectData => status::defect_data(command, data)?,
+            Op::ReadDefectData => defects::defect_data(command, config, &store.defects(), data)?,
             Op::Inquiry => reply(inquiry::inquiry(command, config)?, 3..5),
             Op::ModeSense if command.is_short() => reply(self.mode_sense(command)?, 4..5),
             Op::ModeSense => reply(self.mode_sense(command)?, 7..9),
             Op::ModeSelect => self.mode_select(command, data, store)?,
-            Op::LogSense => reply(log::log_sense(command, self, &store.counters())?, 7..9),
+            Op::LogSense => reply(log::log_sense(command, self, store)?, 7..9),
             Op::ReportPortGroups => reply(config.ports.report(command), 6..10),
             Op::ReportOpcodes => reply(report::operation_codes(command, config)?, 6..10),
             Op::ReportZones => reply(self.report_zones(command, room, store)?, 10..14),
@@ -181,7 +190,10 @@ impl Unit {
             Op::ReadDiscInformation => reply(mmc::disc_information(), 7..9),
             Op::ReadTrackInformation => reply(self.track_information(command)?, 7..9),
             // It is idle and no changer, and has one speed.
-            Op::MechanismStatus => reply(vec![0; 8], 8..10),
+            Op::MechanismStatus => reply(
+                vec![0, u8::from(self.tray_is_open()) << 4, 0, 0, 0, 0, 0, 0],
+                8..10,
+            ),
             Op::SetCdSpeed => {}
             Op::Lio => return Err(Sense::INVALID_OPCODE),
         }
@@ -245,6 +257,11 @@ impl Unit {
         self.config.base.identity = identity;
     }
 
+    /// Changes [`Model::shown_serial`].
+    pub fn set_shown_serial(&mut self, serial: Option<String>) {
+        self.config.model.shown_serial = serial;
+    }
+
     /// Sets the size in bytes, and raises [`Attention::CapacityChanged`] if it differs.
     pub fn resize(&mut self, size: u64) {
         if size != self.config.size {
@@ -265,7 +282,12 @@ impl Unit {
     /// While set, TEST UNIT READY and every command that touches the medium fail with this sense.
     pub fn set_not_ready(&mut self, sense: Option<Sense>) {
         self.outage = sense;
-        self.not_ready = sense.or(self.tray.ejected.then_some(Sense::MEDIUM_NOT_PRESENT));
+        self.not_ready = sense
+            .or(self.tray.ejected.then_some(Sense::MEDIUM_NOT_PRESENT))
+            .or(self
+                .settings
+                .stopped
+                .then_some(Sense::INITIALIZING_COMMAND_REQUIRED));
     }
 
     /// A logical unit reset: settings return to their saved values, held copy results go, and the medium
@@ -279,7 +301,7 @@ impl Unit {
         self.tray.locked = false;
     }
 
-    /// What MODE SELECT has changed.
+    /// What MODE SELECT and START STOP UNIT have changed.
     #[inline]
     pub fn settings(&self) -> Settings {
         self.settings
@@ -288,5 +310,6 @@ impl Unit {
     /// Brings back settings from an earlier [`Unit::settings`].
     pub fn restore(&mut self, settings: Settings) {
         self.settings = settings;
+        self.set_not_ready(self.outage);
     }
 }

@@ -6,6 +6,7 @@ use crate::unit::Span;
 use crate::{Sense, Store, Unit};
 
 const DESCRIPTOR_LEN: usize = 64;
+const GAP: u8 = 5;
 
 /// A zone's state. The numbers are ZBC's, and Linux's too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,8 +78,9 @@ impl Unit {
         const PARTIAL: u8 = 0x80;
         use ZoneCondition::*;
 
-        let wanted: &[ZoneCondition] = match command.cdb[14] & 0x3f {
-            0x00 => &[
+        let option = command.cdb[14] & 0x3f;
+        let wanted: &[ZoneCondition] = match option {
+            0x00 | 0x3e => &[
                 Conventional,
                 Empty,
                 ImplicitlyOpen,
@@ -106,27 +108,55 @@ impl Unit {
         };
         while offset < self.config.size && list_len < most_listed {
             let zone = store.zone(offset).ok_or(Sense::INTERNAL_TARGET_FAILURE)?;
-            if wanted.contains(&zone.condition) {
+            let end = self.end_of_capacity(&zone);
+            let is_gap = offset >= end;
+            if if is_gap {
+                matches!(option, 0x00 | 0x3f)
+            } else {
+                wanted.contains(&zone.condition)
+            } {
                 list_len += DESCRIPTOR_LEN as u64;
                 if reply.len() < room {
-                    reply.extend(self.zone_descriptor(&zone));
+                    reply.extend(match is_gap {
+                        true => self.zone_descriptor(
+                            GAP,
+                            &Zone {
+                                start: end,
+                                condition: Conventional,
+                                ..zone
+                            },
+                        ),
+                        false => self.zone_descriptor(zone.zone_type(), &Zone { end, ..zone }),
+                    });
                 }
             }
-            offset = zone.end;
+            offset = if is_gap { zone.end } else { end };
+        }
+        if let Some((_, size)) = self.config.model.zone_capacity_and_size_blocks {
+            set_be(&mut reply[16..24], size);
         }
         set_be(&mut reply[..4], list_len.min(most_listed));
         set_be(&mut reply[8..16], self.config.blocks() - 1);
         Ok(reply)
     }
 
-    fn zone_descriptor(&self, zone: &Zone) -> [u8; DESCRIPTOR_LEN] {
+    fn end_of_capacity(&self, zone: &Zone) -> u64 {
+        match self.config.model.zone_capacity_and_size_blocks {
+            Some((blocks, _)) if zone.condition != ZoneCondition::Conventional => zone
+                .end
+                .min(zone.start + blocks * u64::from(self.config.block_size)),
+            _ => zone.end,
+        }
+    }
+
+    fn zone_descriptor(&self, zone_type: u8, zone: &Zone) -> [u8; DESCRIPTOR_LEN] {
         let blocks = |bytes| self.config.blocks_in(bytes);
         let pointer = match zone.condition {
             ZoneCondition::Conventional | ZoneCondition::Full => u64::MAX,
             _ => blocks(zone.pointer),
         };
         let mut descriptor = [0; DESCRIPTOR_LEN];
-        descriptor[0] = zone.zone_type();
+        descriptor[0] = zone_type;
         descriptor[1] = (zone.condition as u8) << 4;
         set_be(&mut descriptor[8..16], blocks(zone.end - zone.start));
         set_be(&mut descriptor[16..24], blocks(zone.start));
@@ -136,10 +166,18 @@ impl Unit {
 }
 
 /// The zoned block device characteristics page, without its header.
-pub(crate) fn vital_product_data(max_open: Option<u32>) -> Vec<u8> {
+pub(crate) fn vital_product_data(
+    max_open: Option<u32>,
+    capacity_and_size: Option<(u64, u64)>,
+) -> Vec<u8> {
+    const CONSTANT_START_OFFSET: u8 = 0x08;
     let mut page = [0; 64];
     page[4] = 0x01; // URSWRZ: reads may go past a write pointer
     page[8..16].fill(0xff); // the numbers for host-aware disks are not reported
     set_be(&mut page[16..20], max_open.unwrap_or(u32::MAX).into());
+    if let Some((_, size)) = capacity_and_size {
+        page[23] = CONSTANT_START_OFFSET;
+        set_be(&mut page[24..32], size);
+    }
     page[4..].to_vec()
 }

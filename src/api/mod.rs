@@ -18,8 +18,8 @@ pub use log::{
 };
 pub use protocol::connection::{Connection, Frame, FrameBytes};
 pub use protocol::reports::{
-    DiskReport, Latency, PathReport, RuleReport, SaveHeader, SnapshotReport, StatsReport, Status,
-    Totals, TraceHeader,
+    DiskReport, Latency, PathReport, RuleReport, SaveHeader, SavedZones, SnapshotReport,
+    StatsReport, Status, Totals, TraceHeader,
 };
 pub use protocol::trace::{Traced, pack_trace, unpack_trace};
 pub use protocol::{LoadStep, PROTOCOL, Request, mismatch};

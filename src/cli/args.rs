@@ -30,7 +30,7 @@ Environment:
   TCMU_MEM_DIR=FOLDER chooses an instance of your own, which needs no root.
 
 Exit status:
-  0 on success, 1 on failure, 2 on bad usage.";
+  0 on success, 1 on failure, 2 on bad usage. run and vm pass on that of their command, and crash has its own.";
 
 const CRASH_EXAMPLE: &str = "\
 Examples:
@@ -115,7 +115,7 @@ pub enum Command {
     Snapshot(TagArgs),
     /// Make a disk that shares another's memory until written, and print its device
     #[command(after_help = INHERITANCE, mut_args(|arg| {
-        let is_for_images = ["from", "format", "allow_backing"].contains(&arg.get_id().as_str());
+        let is_for_images = ["from", "format", "allow_backing", "member"].contains(&arg.get_id().as_str());
         arg.hide(is_for_images)
     }))]
     Clone {

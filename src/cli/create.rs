@@ -106,7 +106,7 @@ impl DiskArgs {
             owned: false,
         };
         if let Some(scsi_debug) = &self.scsi_debug {
-            scsi_debug.complete(&mut spec).map_err(BadUsage)?;
+            scsi_debug.apply_to(&mut spec).map_err(BadUsage)?;
         }
 
         spec.validate().map_err(BadUsage)?;
@@ -139,7 +139,12 @@ fn open_image(spec: &mut DiskSpec) -> Result<Option<Image>> {
     let Some(path) = spec.options.from.take() else {
         return Ok(None);
     };
-    let image = Image::open(&path, spec.options.image, progress_bar("loading"), warn)?;
+    let image = Image::open(
+        &path,
+        spec.options.image.clone(),
+        progress_bar("loading"),
+        warn,
+    )?;
     spec.source = Source::Image(image.known_len());
     let reloadable = image.can_be_reopened && spec.options.origin.is_none();
     spec.options.from = std::fs::canonicalize(&path)

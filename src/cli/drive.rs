@@ -42,6 +42,8 @@ pub fn health(name: String, change: HealthChange, json: bool) -> Result<()> {
         format!("temperature: {temperature}"),
         format!("predicts failure: {}", word(health.predict_failure)),
         format!("fails self-tests: {}", word(health.fail_self_test)),
+        format!("power-on hours: {}", health.power_on_hours.unwrap_or(0)),
+        format!("wear: {}%", health.wear.unwrap_or(0)),
     ])
 }
 

@@ -3,13 +3,11 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use nix::time::{ClockId, clock_gettime};
+use crate::host::monotonic_time;
 
 /// An `Instant` is a reading of this same clock, but does not give its value.
-static ORIGIN: LazyLock<(Instant, Duration)> = LazyLock::new(|| {
-    let reading = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has this clock");
-    (Instant::now(), reading.into())
-});
+static ORIGIN: LazyLock<(Instant, Duration)> =
+    LazyLock::new(|| (Instant::now(), Duration::from_nanos(monotonic_time())));
 
 /// How long the machine has been up by then. No store outlives a boot.
 pub fn uptime(at: Instant) -> Duration {

@@ -94,6 +94,7 @@ impl Config {
             device.zoned?,
             device.zone_conventional.unwrap_or(0),
             device.max_open_zones(),
+            device.short_zone_capacity(),
         );
         Some((
             zones,

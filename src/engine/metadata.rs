@@ -39,12 +39,12 @@ pub struct Metadata {
     pub has_backstore: bool,
     /// It goes when this process does.
     pub owner: Option<Process>,
-    /// What MODE SELECT has changed.
+    /// What MODE SELECT and START STOP UNIT have changed.
     pub scsi_settings: u32,
     pub tray: Tray,
     pub health: Health,
     /// Newest first.
-    pub self_tests: Vec<SelfTest>,
+    pub self_tests: Vec<(SelfTest, scsi::SelfTestDetail)>,
     pub faults: Faults,
     /// The kernel remembers every other path.
     pub endpoints: Vec<Endpoint>,

@@ -156,6 +156,8 @@ pub enum Failure {
         pointer: Option<u64>,
     },
     ReadAcrossZones,
+    /// It writes past a zone's capacity, before the next zone.
+    GapZone,
     TooManyOpenZones,
     /// The zone is full or conventional, or does not start there.
     InvalidZone,

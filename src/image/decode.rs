@@ -81,7 +81,7 @@ impl<R: BufRead> Members<R> {
                 .iter()
                 .any(|sign| trailer.windows(sign.len()).any(|bytes| bytes == *sign))
             {
-                DMG.format(&self.name, ImageOptions::default())
+                DMG.format(&self.name, &ImageOptions::default())
                     .map_err(io::Error::other)?;
             }
             let like_magic = trailer.iter().take(3).filter(|byte| magic.contains(byte));

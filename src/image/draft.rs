@@ -71,6 +71,10 @@ impl Draft {
         })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn folder(&self) -> &Path {
         folder_of(&self.path)
     }

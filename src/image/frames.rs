@@ -1,19 +1,21 @@
-//! Frames whose bytes the kernel hands between a file and the socket without a copy in the process.
+//! Frames whose bytes no process copies: the kernel hands them from a file to the socket, or from the pool to a file.
 //!
-//! The socket then refers to the file's own pages, which must not change until the other end has read them.
+//! They are the file's own pages, which must not change until the other end has read them.
 
 use std::fs::File;
-use std::io::{self, BufRead, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 
+use byteorder::{ByteOrder, NativeEndian};
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
 use nix::sys::sendfile::sendfile64;
 use nix::sys::socket::{setsockopt, sockopt};
 
 use super::runs::PIECE;
-use crate::api::{Connection, Error, FrameBytes};
+use crate::api::{Connection, Error, Frame};
+use crate::host::sys;
 
 /// An earlier daemon would store and send an image's zeros, and an earlier client would not say when it has read all.
 const FIRST_PROTOCOL_WITHOUT_COPIES: u32 = 3;
@@ -64,49 +66,50 @@ pub fn send_from_file(
     Ok(())
 }
 
-/// Linux splices a socket to a file only through a pipe.
-pub struct Pipe(PipeReader, PipeWriter);
+/// The daemon's end of `borrow_pool`.
+pub fn lend_pool(connection: &Connection, pool: &File) -> anyhow::Result<()> {
+    // A client that is still reading lines would lose the descriptor.
+    connection.socket().read_exact(&mut [0])?;
+    let for_reading = File::open(format!("/proc/self/fd/{}", pool.as_raw_fd()))?;
+    Ok(sys::send_descriptor(
+        connection.socket(),
+        for_reading.as_fd(),
+    )?)
+}
 
-impl Pipe {
-    pub fn new() -> io::Result<Pipe> {
-        let (reader, writer) = io::pipe()?;
-        let _ = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(PIECE as i32));
-        Ok(Pipe(reader, writer))
-    }
+pub fn borrow_pool(connection: &Connection) -> Result<File, Error> {
+    let asked = connection.socket().write_all(&[0]).ok();
+    let pool = asked.and_then(|()| sys::receive_descriptor(connection.socket()));
+    pool.map(File::from).ok_or_else(Error::disconnected)
+}
 
-    /// A failure of the socket is an `api::Error`, and one of the file an `io::Error`.
-    pub fn receive_into_file(
-        &self,
-        bytes: FrameBytes,
-        mut file: &File,
-        offset: u64,
-    ) -> anyhow::Result<()> {
-        let (mut left, stream) = (bytes.limit() as usize, bytes.into_inner());
-        let buffered = stream.buffer().len().min(left);
-        file.seek(SeekFrom::Start(offset))?;
-        file.write_all(&stream.buffer()[..buffered])?;
-        stream.consume(buffered);
-        left -= buffered;
-        while left > 0 {
-            match splice(
-                stream.get_ref(),
-                None,
-                &self.1,
-                None,
-                left,
-                SpliceFFlags::empty(),
-            ) {
-                Ok(moved @ 1..) => {
-                    // Bytes left in the pipe would land at a later offset.
-                    if io::copy(&mut (&self.0).take(moved as u64), &mut file)? < moved as u64 {
-                        return Err(io::Error::from(io::ErrorKind::WriteZero).into());
-                    }
-                    left -= moved;
-                }
-                Err(Errno::EINTR) => {}
-                _ => return Err(Error::disconnected().into()),
-            }
+/// A frame whose bytes are in these ranges of the pool's file.
+pub fn send_ranges(
+    connection: &mut Connection,
+    offset: u64,
+    ranges: &[Range<u64>],
+) -> Result<(), Error> {
+    let words = ranges.iter().flat_map(|range| [range.start, range.end]);
+    connection.send_frame(Frame::Bytes(
+        offset,
+        &Vec::from_iter(words.flat_map(u64::to_ne_bytes)),
+    ))
+}
+
+/// Copies the bytes of such a frame to `offset`, and returns their number.
+pub fn copy_ranges(frame: &[u8], mut pool: &File, mut file: &File, offset: u64) -> io::Result<u64> {
+    file.seek(SeekFrom::Start(offset))?;
+    let mut copied = 0;
+    for range in frame.chunks_exact(16) {
+        let (start, end) = (
+            NativeEndian::read_u64(range),
+            NativeEndian::read_u64(&range[8..]),
+        );
+        pool.seek(SeekFrom::Start(start))?;
+        if io::copy(&mut pool.take(end - start), &mut file)? < end - start {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        Ok(())
+        copied += end - start;
     }
+    Ok(copied)
 }

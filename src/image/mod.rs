@@ -1,5 +1,6 @@
 //! Image files: reading one into a disk, and saving a disk as one.
 
+mod archive;
 mod container;
 mod decode;
 mod draft;
@@ -14,9 +15,11 @@ mod stream;
 mod tar;
 #[cfg(test)]
 mod tests;
+mod zip;
+mod zones;
 
 pub use draft::Draft;
-pub use frames::{can_send_from_file, send_from_file, widen};
+pub use frames::{can_send_from_file, lend_pool, send_from_file, send_ranges, widen};
 pub use runs::{PIECE, for_each_run};
 pub use save::Output;
 pub use source::Image;

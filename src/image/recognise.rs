@@ -38,7 +38,7 @@ const GENERAL: &[(&str, Content)] = &[
     ("lz", Unreadable("an lzip archive", "lzip -dc")),
     ("lz4", Unreadable("an lz4 archive", "lz4 -dc")),
     ("bz3", Unreadable("a bzip3 archive", "bzip3 -dc")),
-    ("zip", Unreadable("a zip archive", "unzip -p")),
+    ("zip", Image(Format::Zip)),
     ("7z", Unreadable("a 7z archive", "7z x -so")),
     ("rar", Unreadable("a RAR archive", "unrar p")),
     ("html", NoDisk("a web page")),
@@ -69,6 +69,15 @@ const SPECIAL: &[(usize, &[u8], Content)] = &[
     (0, b"partclone-image", Unreadable("a partclone image", "partclone.restore")),
     (0, b"\0ntfsclone-image", Unreadable("an ntfsclone image", "ntfsclone --restore-image")),
     (0, b"VMA\0", Unreadable("a Proxmox backup", "vma extract")),
+    (0, b"\0\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF\0", Unreadable("a CD's raw sectors, as in a BIN, IMG or MDF file", "iat or bchunk")),
+    (0, b"[CloneCD]", Unreadable("the index of a CloneCD image", "ccd2iso on its .img file")),
+    (0, b"MEDIA DESCRIPTOR", Unreadable("the index of an MDF image", "mdf2iso on its .mdf file")),
+    (0, b"MComprHD", Unreadable("a CHD image", "chdman")),
+    (0, b"CISO", Unreadable("a compressed ISO", "maxcso --decompress")),
+    (0, b"ZISO", Unreadable("a compressed ISO", "maxcso --decompress")),
+    (0, b"IsZ!", Unreadable("an ISZ image", "isz2iso")),
+    (0, b"DAA\0\0\0\0\0", Unreadable("a PowerISO image", "daa2iso")),
+    (0, b"ECM\0", Unreadable("an ECM file", "unecm")),
     (0, b"version https://git-lfs", NoDisk("a Git LFS pointer")),
     (0, b"404: Not Found", NoDisk("a web server's error")),
     (0, b"{\"message\":", NoDisk("a web server's error")),
@@ -101,8 +110,18 @@ pub fn recognise(head: &[u8]) -> Content {
         None if std::str::from_utf8(head).is_ok_and(|text| text.contains("\ncreateType=")) => {
             VmdkDescriptor
         }
+        None if is_cue_sheet(unmarked) => Unreadable("a cue sheet", "bchunk"),
         None => Image(Format::Raw),
     }
+}
+
+fn is_cue_sheet(head: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(head);
+    let has_line = |start| {
+        text.lines()
+            .any(|line| line.trim_start().starts_with(start))
+    };
+    !head.contains(&0) && has_line("FILE ") && has_line("TRACK 0")
 }
 
 fn is_old_tar(head: &[u8]) -> bool {
@@ -126,6 +145,9 @@ pub fn recognise_end(footer: &[u8]) -> Content {
     match footer {
         _ if footer.starts_with(VHD_COOKIE) => Image(Format::Vhd),
         [b'k', b'o', b'l', b'y', 0, 0, 0, 4, ..] => DMG,
+        // Each ends with the offset of its index.
+        [.., b'N', b'E', b'R', b'5', 0, 0, _, _, _, _, _, _]
+        | [.., 0, 0, 0, 0, b'N', b'E', b'R', b'O', _, _, _, _] => Unreadable("a Nero image", "iat"),
         _ => Image(Format::Raw),
     }
 }
@@ -149,7 +171,7 @@ fn has(head: &[u8], offset: usize, signature: &[u8]) -> bool {
 
 impl Content {
     /// Refuses what cannot become a disk.
-    pub fn format(self, name: &str, options: ImageOptions) -> Result<Format> {
+    pub fn format(self, name: &str, options: &ImageOptions) -> Result<Format> {
         const OVERRIDE: &str = "`format=raw` takes a file's bytes as they are";
         match options.format {
             // qemu-img would look for a descriptor in anything else.

@@ -10,10 +10,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 
+use super::decode::Warn;
 use super::draft::Draft;
 use super::encode::Encoder;
-use super::frames::{Pipe, can_send_from_file};
+use super::frames::{borrow_pool, copy_ranges};
 use super::qemu_img::{Location, QemuImg, driver, unless_gone};
+use super::zones;
 use crate::api::{
     self, Connection, DiskOrSnapshot, Format, FrameBytes, Request, SaveHeader, error, parse_choice,
     require,
@@ -46,9 +48,9 @@ impl Layers {
     pub fn of(path: &Path, given: Option<Format>) -> api::Result<Layers> {
         let outer = given.map_or_else(|| format_by_extension(path), |given| Ok(Some(given)))?;
         require!(
-            outer != Some(Format::Tar),
+            !outer.is_some_and(Format::is_archive),
             Unsupported,
-            "save cannot write a tar; save the image, and then run tar"
+            "save cannot write a tar or a zip; save the image, and then pack it"
         );
         let compression = outer.filter(|format| format.is_compression());
         let inner = match (compression, given) {
@@ -129,8 +131,9 @@ impl Output {
         daemon: Connection,
         what: DiskOrSnapshot,
         progress: &ProgressBar,
+        warn: Warn,
     ) -> Result<()> {
-        match (&self.target, self.layers.container, self.layers.compression) {
+        let header = match (&self.target, self.layers.container, self.layers.compression) {
             (Target::Draft(draft), None, None) => write_sparse(draft, daemon, what, progress)?,
             (_, None, _) => self.encode_disk(daemon, what, progress)?,
             (Target::Draft(draft), Some(format), None) => {
@@ -143,15 +146,20 @@ impl Output {
                     Target::Stdout(_) => tempfile::tempfile(),
                 }
                 .context("cannot make a temporary file")?;
-                self.convert(&container, format, daemon, what, progress)?;
+                let header = self.convert(&container, format, daemon, what, progress)?;
                 self.encode_file(&mut container, progress)
-                    .with_context(|| self.failure())?
+                    .with_context(|| self.failure())?;
+                header
             }
-        }
+        };
         match self.target {
-            Target::Draft(draft) => draft.commit(),
-            Target::Stdout(_) => Ok(()),
+            Target::Draft(draft) => return zones::commit_with(*draft, header.zones),
+            Target::Stdout(_) if header.zones.is_some() => warn(
+                "standard output has no room for the write pointers, so they will be guessed; save to a file to keep them",
+            ),
+            Target::Stdout(_) => {}
         }
+        Ok(())
     }
 
     fn encode_disk(
@@ -159,7 +167,7 @@ impl Output {
         mut daemon: Connection,
         what: DiskOrSnapshot,
         progress: &ProgressBar,
-    ) -> Result<()> {
+    ) -> Result<SaveHeader> {
         let header: SaveHeader = daemon.ask(&Request::Save(what))?;
         progress.set_length(header.size);
         let mut encoder = Encoder::new(self.layers.compression, self.file())?;
@@ -174,7 +182,10 @@ impl Output {
             write(offset, read(bytes, &mut buffer)?)
         })?;
         write(header.size, &[])?;
-        encoder.finish().with_context(|| self.failure())
+        encoder
+            .finish()
+            .with_context(|| self.failure())
+            .map(|()| header)
     }
 
     fn encode_file(&self, file: &mut File, progress: &ProgressBar) -> io::Result<()> {
@@ -192,7 +203,7 @@ impl Output {
         mut daemon: Connection,
         what: DiskOrSnapshot,
         progress: &ProgressBar,
-    ) -> Result<()> {
+    ) -> Result<SaveHeader> {
         let header: SaveHeader = daemon.ask(&Request::Export(what))?;
         progress.set_length(header.size);
         let source = Location::served_by(&daemon)?;
@@ -221,7 +232,7 @@ impl Output {
         }
         // The memory of that instant is back by the time that the command returns.
         daemon.close();
-        Ok(())
+        Ok(header)
     }
 }
 
@@ -230,20 +241,31 @@ fn write_sparse(
     mut daemon: Connection,
     what: DiskOrSnapshot,
     progress: &ProgressBar,
-) -> Result<()> {
-    let header: SaveHeader = daemon.ask(&Request::Save(what))?;
+) -> Result<SaveHeader> {
+    let direct = Request::SaveFromPool(what.clone());
+    let is_direct = direct.needs_protocol() <= daemon.protocol();
+    let header: SaveHeader = daemon.ask(&if is_direct {
+        direct
+    } else {
+        Request::Save(what)
+    })?;
     draft.set_len(header.size)?;
     progress.set_length(header.used);
-    let (pipe, has_no_zeros) = (Pipe::new()?, can_send_from_file(daemon.protocol()));
+    let (pool, mut buffer) = (
+        is_direct.then(|| borrow_pool(&daemon)).transpose()?,
+        Vec::new(),
+    );
     receive(&mut daemon, &header, |offset, bytes| {
-        progress.inc(bytes.limit());
-        if has_no_zeros {
-            pipe.receive_into_file(bytes, &draft.file, offset)
-                .with_context(|| draft.failure())
-        } else {
-            draft.write(offset, read(bytes, &mut Vec::new())?)
-        }
-    })
+        let bytes = read(bytes, &mut buffer)?;
+        progress.inc(match &pool {
+            Some(pool) => {
+                copy_ranges(bytes, pool, &draft.file, offset).with_context(|| draft.failure())?
+            }
+            None => draft.write(offset, bytes).map(|()| bytes.len() as u64)?,
+        });
+        Ok(())
+    })?;
+    Ok(header)
 }
 
 fn read<'a>(mut bytes: FrameBytes, buffer: &'a mut Vec<u8>) -> api::Result<&'a [u8]> {

@@ -1,7 +1,7 @@
 //! An image to load: a file, a block device or a pipe, in any format.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Seek, SeekFrom};
+use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt};
@@ -12,6 +12,7 @@ use indicatif::ProgressBar;
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
+use super::archive::Chooser;
 use super::container::{Container, serve};
 use super::decode::{Explained, Warn};
 use super::frames::{can_send_from_file, send_from_file, widen};
@@ -21,9 +22,9 @@ use super::recognise::{
 };
 use super::runs::{PAGE_SIZE, PIECE, for_each_run};
 use super::stream::{Stream, read_head};
-use super::tar::load_only_image;
+use super::{tar, zip, zones};
 use crate::api::{
-    Connection, Error, Format, Frame, ImageOptions, LoadStep, mismatch, refuse, require,
+    Connection, Error, Format, Frame, ImageOptions, LoadStep, SavedZones, mismatch, refuse, require,
 };
 
 enum Bytes {
@@ -33,6 +34,7 @@ enum Bytes {
         len: u64,
     },
     Container(Container, PathBuf),
+    Zip(File),
     Stream(Stream<'static>),
 }
 
@@ -42,7 +44,8 @@ pub struct Image {
     name: String,
     /// Whether opening its path again gives the same bytes.
     pub can_be_reopened: bool,
-    allow_backing: bool,
+    options: ImageOptions,
+    zones: Option<SavedZones>,
     progress: ProgressBar,
     warn: Warn,
 }
@@ -120,7 +123,7 @@ impl Image {
         let allow_backing = options.allow_backing;
         let recognised = |len| {
             let content = recognise_file(&file, len).map_err(|error| unreadable(&name, &error))?;
-            content.format(&name, options)
+            content.format(&name, &options)
         };
         let format = len.map(recognised).transpose()?;
         len.inspect(|&len| progress.set_length(len));
@@ -133,6 +136,7 @@ impl Image {
                     .inspect(|warning| warn(warning));
                 Bytes::Sparse { file, len }
             }
+            Some((Format::Zip, _)) => Bytes::Zip(file),
             Some((format, len)) if format.is_container() && !from_stdin => {
                 let path = std::path::absolute(path)?;
                 let locate = || Ok(Location::File(path.clone()));
@@ -143,14 +147,29 @@ impl Image {
                 let own_name = name.clone();
                 let word = move |error: &io::Error| unreadable(&own_name, error);
                 let bytes = Box::new(Explained(progress.wrap_read(file), word));
-                Bytes::Stream(Stream::open(bytes, &name, options, warn)?)
+                Bytes::Stream(Stream::open(bytes, &name, &options, warn)?)
             }
         };
+        let is_archive = matches!(&bytes, Bytes::Zip(_))
+            || matches!(&bytes, Bytes::Stream(stream) if stream.format.is_archive());
+        require!(
+            is_archive || options.member.is_none(),
+            Invalid,
+            "{name} is not a tar, an OVA or a zip; leave `member` out"
+        );
+        let zones = can_be_reopened
+            .then(|| {
+                zones::read(path)
+                    .inspect_err(|warning| warn(warning))
+                    .ok()?
+            })
+            .flatten();
         Ok(Image {
             bytes,
             name,
             can_be_reopened,
-            allow_backing,
+            options,
+            zones,
             progress,
             warn,
         })
@@ -161,7 +180,7 @@ impl Image {
         match &self.bytes {
             Bytes::Sparse { len, .. } => Some(*len),
             Bytes::Container(container, _) => Some(container.size),
-            Bytes::Stream(_) => None,
+            Bytes::Zip(_) | Bytes::Stream(_) => None,
         }
     }
 
@@ -171,8 +190,27 @@ impl Image {
         let mut sender = Sender {
             daemon,
             protocol,
-            allow_backing: self.allow_backing,
+            allow_backing: self.options.allow_backing,
             progress: &self.progress,
+        };
+        match self.zones {
+            Some(zones) if protocol >= LoadStep::FIRST_PROTOCOL_WITH_ZONES => sender
+                .daemon
+                .send_frame(Frame::Step(LoadStep::Zones(zones)))?,
+            Some(_) => {
+                (self.warn)("the daemon is too old to take the image's write pointers; restart it")
+            }
+            None => {}
+        }
+        let (inner, member) = (
+            ImageOptions {
+                format: None,
+                ..self.options.clone()
+            },
+            self.options.member.as_deref(),
+        );
+        let mut load = |bytes: Box<dyn Read + '_>, name: &str| {
+            sender.stream(Stream::open(bytes, name, &inner, self.warn)?)
         };
         let len = match self.bytes {
             Bytes::Sparse { file, len } => {
@@ -187,15 +225,25 @@ impl Image {
                 sender.require_steps()?;
                 container.convert(&Location::File(path), sender.daemon, &self.progress)?
             }
-            Bytes::Stream(tar) if tar.format == Format::Tar => {
-                let options = ImageOptions {
-                    format: None,
-                    allow_backing: self.allow_backing,
-                };
-                load_only_image(tar, self.warn, |bytes, name| {
-                    sender.stream(Stream::open(bytes, name, options, self.warn)?)
-                })?
-            }
+            Bytes::Zip(file) => zip::load(
+                self.progress.wrap_read(file),
+                Chooser::new(&self.name, member, self.warn, &mut load),
+            )?,
+            Bytes::Stream(Stream {
+                bytes,
+                format: Format::Zip,
+                name,
+                ..
+            }) => zip::load(
+                zip::spool(bytes)?,
+                Chooser::new(&name, member, self.warn, &mut load),
+            )?,
+            Bytes::Stream(Stream {
+                bytes,
+                format: Format::Tar,
+                name,
+                ..
+            }) => tar::load(bytes, Chooser::new(&name, member, self.warn, &mut load))?,
             Bytes::Stream(stream) => sender.stream(stream)?,
         };
         self.progress.finish_and_clear();
@@ -242,9 +290,9 @@ impl Sender<'_> {
         let (name, format) = (stream.name.clone(), stream.format);
         match format {
             Format::Raw => return stream.read(|offset, run| self.frame(offset, run)),
-            Format::Tar => refuse!(
+            Format::Tar | Format::Zip => refuse!(
                 Invalid,
-                "{name} is a tar within a tar; unpack the outer one first"
+                "{name} is an archive within an archive; unpack the outer one first"
             ),
             _ => self.require_steps()?,
         }

@@ -51,7 +51,7 @@ impl<'a> Stream<'a> {
     pub fn open(
         mut bytes: Box<dyn Read + 'a>,
         name: &str,
-        options: ImageOptions,
+        options: &ImageOptions,
         warn: Warn,
     ) -> Result<Stream<'a>> {
         let (mut name, mut given) = (name.to_owned(), options.format);
@@ -60,9 +60,9 @@ impl<'a> Stream<'a> {
             let head = read_head(&mut bytes)?;
             let format = recognise(&head).format(
                 &name,
-                ImageOptions {
+                &ImageOptions {
                     format: given.take(),
-                    ..options
+                    ..options.clone()
                 },
             )?;
             bytes = Box::new(Cursor::new(head).chain(bytes));
@@ -122,7 +122,7 @@ impl<'a> Stream<'a> {
         else {
             return Ok(last);
         };
-        recognise_end(footer).format(&self.name, ImageOptions::default())?;
+        recognise_end(footer).format(&self.name, &ImageOptions::default())?;
         let Some(stated) = vhd_size(footer) else {
             return Ok(last);
         };

@@ -1,60 +1,17 @@
-//! The one image in a tar or an OVA.
+//! Reading the files of a tar or an OVA.
 
 use std::cell::Cell;
 use std::io::{self, Cursor, Read};
-use std::path::Path;
 
 use anyhow::Result;
-use tar::{Archive, EntryType};
+use tar::{Archive, Builder, Entry, EntryType};
 
-use super::decode::{Explained, Warn, damaged, explain};
-use super::recognise::{Content, recognise};
-use super::stream::{Stream, read_head};
-use crate::api::{Format, refuse, require};
+use super::archive::Chooser;
+use super::decode::{Explained, damaged, explain};
+use crate::api::error;
 
-/// An appliance has a few beside its disk: a description, checksums, a licence.
-const MAX_OTHER_FILES: usize = 20;
 /// The library keeps a member's name, attributes and map in memory.
 const MAX_HEADER_LEN: u64 = 16 << 20;
-const EXTENSIONS: [&str; 12] = [
-    "img", "raw", "iso", "dd", "wic", "ext4", "qcow2", "vmdk", "vhd", "vhdx", "vdi", "qed",
-];
-const FIRMWARE: [&str; 3] = ["nvram", "fd", "rom"];
-const LARGE: u64 = 1 << 20;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Member {
-    Image,
-    /// Large and in whole sectors. A raw image has no signature, so that has to do where no other could be one.
-    LikelyImage,
-    /// Large or compressed.
-    PossibleImage,
-    Other,
-}
-
-fn classify(path: &Path, len: u64, content: Content) -> Member {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.to_ascii_lowercase();
-    let (rest, last) = name.rsplit_once('.').unwrap_or((&name, ""));
-    let inner = rest.rsplit_once('.').map_or("", |(_, inner)| inner);
-    match content {
-        // macOS adds such a file for each, with its attributes.
-        _ if name.starts_with("._") || len == 0 => Member::Other,
-        // Its extent may be there too.
-        Content::VmdkDescriptor => Member::Other,
-        Content::Image(format) if format.is_container() => Member::Image,
-        _ if EXTENSIONS.contains(&last) => Member::Image,
-        Content::Image(Format::Raw) if len < LARGE => Member::Other,
-        Content::Image(Format::Raw) if len.is_multiple_of(512) && !FIRMWARE.contains(&last) => {
-            Member::LikelyImage
-        }
-        Content::Image(format) if format.is_compression() && EXTENSIONS.contains(&inner) => {
-            Member::Image
-        }
-        Content::NoDisk(_) => Member::Other,
-        _ => Member::PossibleImage,
-    }
-}
 
 /// Reads no more than its owner allows.
 struct Rationed<'a, R>(R, &'a Cell<u64>);
@@ -83,89 +40,74 @@ impl<R: Read> Read for Whole<R> {
     }
 }
 
-/// Calls `load` with the image's bytes and name, and returns what that does once the rest has been seen.
-pub fn load_only_image(
-    Stream { bytes, name, .. }: Stream,
-    warn: Warn,
-    mut load: impl FnMut(Box<dyn Read + '_>, &str) -> Result<u64>,
-) -> Result<u64> {
-    const REMEDY: &str = "pipe the image in: tar -xOf FILE MEMBER | tcmu-mem create NAME `from=-`";
-    let word = |error: &io::Error| damaged(&name, format_args!("tar: {error}"));
+/// The headers of a member that is sparse in the pax format, as the start of an archive of its own.
+fn pax_sparse_headers(entry: &mut Entry<impl Read>) -> io::Result<Option<Vec<u8>>> {
+    let mut header = tar::Header::new_ustar();
+    header.set_path(
+        entry
+            .path()?
+            .file_name()
+            .filter(|name| name.len() < 100)
+            .unwrap_or("file".as_ref()),
+    )?;
+    header.set_size(entry.size());
+    header.set_cksum();
+    let pairs = entry.pax_extensions()?.into_iter().flatten().flatten();
+    let pairs = pairs.filter_map(|pair| Some((pair.key().ok()?, pair.value_bytes())));
+    let sparse: Vec<_> = pairs
+        .filter(|(key, _)| key.starts_with("GNU.sparse."))
+        .collect();
+    if sparse.is_empty() {
+        return Ok(None);
+    }
+    let mut builder = Builder::new(Vec::new());
+    builder.append_pax_extensions(sparse)?;
+    Ok(Some([builder.get_ref(), &header.as_bytes()[..]].concat()))
+}
+
+pub fn load(bytes: impl Read, mut chooser: Chooser) -> Result<u64> {
+    let name = chooser.name;
+    let word = |error: &io::Error| match error.to_string().contains("MiB limit") {
+        true => error!(
+            Limit,
+            "{name} has a sparse file of too many pieces; pipe it in with 'tar -xOf'"
+        ),
+        false => damaged(name, format_args!("tar: {error}")),
+    };
     let worded = |error| explain(error, word);
     let allowed = Cell::new(0);
     let mut archive = Archive::new(Rationed(bytes, &allowed));
-    let (mut loaded, mut others, mut rival) = (None, 0, None);
     let mut entries = archive.entries().map_err(worded)?;
     loop {
         allowed.set(MAX_HEADER_LEN);
-        let next = entries.next().transpose().map_err(worded)?;
-        let Some(mut entry) = next else { break };
-        let kind = entry.header().entry_type();
-        if !matches!(kind, EntryType::Regular | EntryType::GNUSparse) {
+        let Some(mut entry) = entries.next().transpose().map_err(worded)? else {
+            break;
+        };
+        if !matches!(
+            entry.header().entry_type(),
+            EntryType::Regular | EntryType::GNUSparse
+        ) {
             continue;
         }
-        // The library would give such a member's map and data as they are stored.
-        let mut extensions = entry
-            .pax_extensions()
-            .map_err(worded)?
-            .into_iter()
-            .flatten();
-        require!(
-            !extensions
-                .any(|pair| pair.is_ok_and(|pair| pair.key_bytes().starts_with(b"GNU.sparse."))),
-            Unsupported,
-            "{name} is a tar with a sparse file in the pax format, which tcmu-mem cannot read; {REMEDY}"
-        );
-        let (path, len) = (entry.path().map_err(worded)?.into_owned(), entry.size());
-        require!(
-            path.extension().is_none_or(|number| number != "000000000"),
-            Unsupported,
-            "{name} has its disk in numbered chunks, which tcmu-mem cannot read; unpack it with tar, join them with cat, and load that"
-        );
         allowed.set(u64::MAX);
-        let mut member = Explained(Whole(entry.take(len)), word);
-        let head = read_head(&mut member)?;
-        let class = classify(&path, len, recognise(&head));
-        match (class, &loaded) {
-            (Member::Image | Member::LikelyImage, None) => {
-                let bytes = Box::new(Cursor::new(head).chain(member));
-                loaded = Some((load(bytes, &format!("{path:?} in {name}"))?, path, class));
-                continue;
+        let headers = pax_sparse_headers(&mut entry).map_err(worded)?;
+        let (path, len) = (entry.path().map_err(worded)?.into_owned(), entry.size());
+        let mut stored = Explained(Whole(entry.take(len)), word);
+        // Only the second library expands such a member. It is stricter with all the rest, and takes smaller maps.
+        if let Some(headers) = headers {
+            let mut alone = jdx_tar::Archive::new(Cursor::new(headers).chain(&mut stored));
+            if let Some(entry) = alone.entries()?.next().transpose().map_err(worded)? {
+                let path = entry.path()?.into_owned();
+                if chooser.looks_at(&path) {
+                    chooser.offer(path, entry.size(), Explained(entry, word))?;
+                }
             }
-            (Member::Image | Member::LikelyImage, Some((_, first, _))) => refuse!(
-                Invalid,
-                "{name} is a tar with more than one image, {first:?} and {path:?}; {REMEDY}"
-            ),
-            (Member::PossibleImage, _) => rival = Some(path),
-            (Member::Other, _) => {}
+        } else if chooser.looks_at(&path) {
+            chooser.offer(path, len, &mut stored)?;
         }
-        others += 1;
-        require!(
-            others <= MAX_OTHER_FILES,
-            Invalid,
-            "{name} is a tar of many files, not of one disk image; unpack it onto a mounted disk, or {REMEDY}"
-        );
-        io::copy(&mut member, &mut io::sink())?;
+        io::copy(&mut stored, &mut io::sink())?;
     }
     // A compressed tar has its checksum at the very end.
     io::copy(&mut archive.into_inner().0, &mut io::sink())?;
-    match (loaded, rival) {
-        (Some((len, _, Member::Image)), _) => Ok(len),
-        (Some((len, path, _)), None) => {
-            if others > 0 {
-                warn(&format!(
-                    "{path:?} is taken for the image in {name}, by its size"
-                ));
-            }
-            Ok(len)
-        }
-        (Some((_, path, _)), Some(rival)) => refuse!(
-            Invalid,
-            "{name} is a tar in which either {path:?} or {rival:?} may be the image; {REMEDY}"
-        ),
-        (None, _) => refuse!(
-            Invalid,
-            "{name} is a tar with no disk image in it; unpack it onto a mounted disk, or {REMEDY}"
-        ),
-    }
+    chooser.finish()
 }

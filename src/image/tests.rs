@@ -210,6 +210,7 @@ fn a_tar_gives_its_one_image_and_nothing_else() {
             "header is too long",
         ),
         (tar(&[notes; 30]), "many files"),
+        (tar(&[("a.img", &whole)]), "within an archive"),
         (
             tar(&[("a.img", &sample), ("b.img", &sample)]),
             "more than one",
@@ -243,6 +244,15 @@ fn what_is_no_image_is_refused_by_name_even_when_compressed() {
         (b"QFI\xFB\0\0\0\x01", "version 1"),
         (b"\x5D\0\0\x10\0\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF", "lzma"),
         (b"404: Not Found", "web server"),
+        (
+            b"\0\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF\0\0\x02\0\x01",
+            "raw sectors",
+        ),
+        (
+            b"\xEF\xBB\xBFFILE \"a.bin\" BINARY\r\n  TRACK 01 MODE1/2352\r\n",
+            "cue sheet",
+        ),
+        (&[&[0; 600][..], b"NER5\0\0\0\0\0\0\x02\0"].concat(), "Nero"),
         (&differencing, "differencing"),
     ] {
         assert!(

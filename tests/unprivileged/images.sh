@@ -86,8 +86,12 @@ test_what_qemu_img_writes_loads_from_a_file_a_pipe_and_an_archive() {
   assert_loads padded --from cloud.tar.gz
   tar --format=v7 -cf old.tar disk.raw
   assert_loads padded --from old.tar
-  tar --sparse --format=pax -cf pax.tar --hole-detection=raw disk.raw
-  assert_refused 'tar -xOf' tcmu-mem create d --paths 0 --from pax.tar
+  for format in 0.0 0.1 1.0; do
+    tar --sparse --format=pax --sparse-version=$format -cf pax.tar --hole-detection=raw disk.raw vm.mf
+    assert_loads padded --from pax.tar
+    assert_loads padded --from pax.tar --member disk.raw
+    assert_refused 'cut short' tcmu-mem create d --paths 0 --from <(head -c 30K pax.tar)
+  done
 
   truncate -s %512 cloud.tar.gz
   assert_loads cloud.tar.gz --from cloud.tar.gz --format RAW
@@ -269,7 +273,63 @@ test_an_image_is_called_what_it_is() {
   assert_contains "$(gzip <disc.iso | tcmu-mem create pipe --paths 0 --from - 2>&1)" 'cut short'
   truncate -s 64K disc.iso
   assert_eq "$(tcmu-mem create whole --paths 0 --from disc.iso 2>&1)" ''
+}
 
-  assert_contains "$("${create[@]}" --size 8M --zoned 1M --from image 2>&1)" 'no write pointers'
-  assert_contains "$(tcmu-mem save d saved.raw 2>&1)" 'no write pointers'
+test_member_chooses_among_the_images_of_an_archive() {
+  local archive create=(tcmu-mem create d --paths 0)
+  start_daemon
+  make_image
+  mkdir boot && cp image boot/a.img && repeat_byte 07 64K >'b ü.img' && echo 'Write it to a card.' >README
+  zip -q one.zip README boot/a.img
+  assert_loads padded --from one.zip
+  assert_loads padded --from - < <(zip -q - boot/a.img | cat)
+  zip -qZ bzip2 two.zip README boot/a.img 'b ü.img'
+  tar -czf two.tgz ./README ./boot './b ü.img'
+  for archive in two.zip two.tgz; do
+    assert_refused 'choose one with --member' "${create[@]}" --from "$archive"
+    assert_refused 'no file "c.img"' "${create[@]}" --from "$archive" --member c.img
+    assert_loads padded --from "$archive" --member a.img
+    assert_loads padded --from "$archive" --member ./boot/a.img
+    assert_loads 'b ü.img' --from "$archive" --member 'b ü.img'
+  done
+  assert_refused 'leave --member out' "${create[@]}" --from image --member a.img
+
+  assert_refused 'cut short' "${create[@]}" --from <(head -c -100 one.zip)
+  zip -qP secret locked.zip boot/a.img
+  assert_refused 'Password' "${create[@]}" --from locked.zip
+  zip -q0 stored.zip boot/a.img
+  printf rot | dd of=stored.zip bs=1 seek=20000 conv=notrunc status=none
+  assert_refused damaged "${create[@]}" --from stored.zip
+  assert_no_disk
+}
+
+test_write_pointers_go_beside_the_image() {
+  local name zoned=(--paths 0 --zoned 1M --zone-capacity 512K)
+  pointers() { jq -c .zones.written "$1.zones"; }
+  start_daemon
+  repeat_byte 07 4K >first && truncate -s 4M first
+  assert_contains "$(tcmu-mem create guessed "${zoned[@]}" --from first 2>&1)" 'pointers are guessed'
+  tcmu-mem save guessed first
+  assert_eq "$(pointers first)" '[[0,4096,false]]'
+
+  # Zones that end in zeros, and one that was finished.
+  jq '.zones.written = [[0,8192,false],[1,524288,false],[3,512,true]]' first.zones >edited && mv edited first.zones
+  assert_eq "$(tcmu-mem create d "${zoned[@]}" --from first 2>&1)" ''
+  for name in again.raw again.qcow2.gz; do
+    assert_eq "$(tcmu-mem save d $name 2>&1 && tcmu-mem create $name "${zoned[@]}" --from $name 2>&1)" ''
+    tcmu-mem save $name last
+    assert_eq "$(pointers last)" "$(pointers first)"
+  done
+  assert_contains "$(tcmu-mem save d - 2>&1 >/dev/null)" 'will be guessed'
+  assert_contains "$(tcmu-mem create other --paths 0 --zoned 2M --from last 2>&1)" 'saved with --zoned 1M --zone-capacity 512K'
+  assert_contains "$(tcmu-mem create plain --paths 0 --from last 2>&1)" 'this disk has no zones'
+  printf new | dd of=last bs=1M seek=2 conv=notrunc status=none
+  assert_contains "$(tcmu-mem create changed "${zoned[@]}" --from last 2>&1)" 'zone 2 has changed'
+  printf new | dd of=last bs=1K seek=600 conv=notrunc status=none
+  assert_refused 'past the capacity of zone 0' tcmu-mem create gap "${zoned[@]}" --from last
+  tcmu-mem save plain last
+  [[ ! -e last.zones ]] || fail 'the pointers of the earlier image are still there'
+
+  tcmu-mem create large --size 1M --block-size 4096 --paths 0
+  assert_contains "$(tcmu-mem save large last 2>&1)" 'load it with --block-size 4096'
 }

@@ -39,6 +39,8 @@ macro_rules! scripts {
 scripts!(images:
     images_load_from_files_pipes_and_archives,
     an_image_is_called_what_it_is,
+    member_chooses_among_the_images_of_an_archive,
+    write_pointers_go_beside_the_image,
     a_bad_image_leaves_no_disk,
     what_qemu_img_writes_loads_from_a_file_a_pipe_and_an_archive,
     xz_loads_from_a_slow_pipe,

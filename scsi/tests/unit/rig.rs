@@ -245,6 +245,7 @@ pub fn model_from(bits: u16) -> Model {
         [DeviceType::Disk, DeviceType::Disk, DeviceType::Cdrom, zoned][usize::from(bits & 3)];
     (model.removable, model.smart, model.unlimited_transfer) = (bit(2), bit(3), bit(4));
     (model.unmap, model.write_same_16, model.write_same_10) = (!bit(5), !bit(6), !bit(7));
+    model.zone_capacity_and_size_blocks = bit(10).then_some((96, 128));
     model.max_unmap_blocks = bit(8).then_some(10);
     model.max_write_same_blocks = bit(9).then_some(10);
     model

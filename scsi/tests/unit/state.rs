@@ -126,6 +126,26 @@ fn unknown_and_cut_off_commands_are_refused() {
 }
 
 #[test]
+fn a_disk_that_can_stop_is_not_ready_until_it_is_started() {
+    let mut rig = Rig::new();
+    rig.unit.set_can_stop(true);
+    rig.send("1b 00 00 00 00 00", &[]).unwrap();
+    let mut successor = Rig::new();
+    successor
+        .unit
+        .restore(scsi::Settings::from_bits(rig.unit.settings().to_bits()));
+    for cdb in [READY, "2a 00 00000000 00 0001 00"] {
+        assert_eq!(
+            successor.send(cdb, &[7; 512]),
+            fails(Sense::INITIALIZING_COMMAND_REQUIRED)
+        );
+    }
+    assert!(successor.store.pages.is_empty());
+    successor.send("1b 00 00 00 01 00", &[]).unwrap();
+    assert_eq!(successor.send(READY, &[]), Ok(()));
+}
+
+#[test]
 fn a_stop_flushes_and_the_disk_keeps_running() {
     let mut rig = Rig::new();
     rig.send("1b 00 00 00 04 00", &[]).unwrap();

@@ -116,7 +116,7 @@ impl Connection {
     pub fn receive_frame(&mut self) -> Result<Frame<'_>> {
         match self.receive_head()? {
             (number, END) => Ok(Frame::End(number)),
-            (_, STEP) => parse(&self.receive_line(MAX_FRAME_BYTES.into())?).map(Frame::Step),
+            (_, STEP) => parse(&self.receive_line(MAX_REQUEST_BYTES)?).map(Frame::Step),
             (number, len) => {
                 self.frame.resize(len as usize, 0);
                 (self.stream.read_exact(&mut self.frame)).map_err(|_| Error::disconnected())?;

@@ -5,7 +5,7 @@
 //! | 1 | A greeting without `protocol`, no hello, and errors as text |
 //! | 2 | The hello, errors with a kind, warnings, the option `persist`, `GrantOwned` and `KeepOwned` |
 //! | 3 | The log's requests, `Diff`, `Path`, a disk's `layout`, the options' `model`, blank or padded names, `Eject`, `Insert`, `Health`, `Export`, the options' `image`, the steps of a load, an image that the daemon opens, and the fault kinds after `offline` |
-//! | 4 | A new disk's id, a hello that names one, a clone's `turned_off`, `OfLog`, a disk's `folder`, `PowerCycle`, throttles, and a rule's `every` and `lasts` |
+//! | 4 | A new disk's id, a hello that names one, a clone's `turned_off`, `OfLog`, a disk's `folder`, `PowerCycle`, throttles, a rule's `every` and `lasts`, an image's `member` and zones, `zone_capacity`, a disk's age, and `SaveFromPool` |
 //!
 //! A `run` of an earlier release outlives an upgrade, so the daemon answers every version.
 
@@ -84,7 +84,7 @@ pub fn mismatch(cause: impl std::fmt::Display) -> Error {
 }
 
 /// What a client asks for among an image's frames, so that qemu-img can convert the image.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum LoadStep {
     /// The frames up to the next end fill a hidden disk.
     Unpack,
@@ -92,10 +92,13 @@ pub enum LoadStep {
     ServeUnpacked,
     /// Likewise for an empty disk of this size. What it holds at the last frame is the image.
     ServeEmpty(u64),
+    /// The write pointers that were saved with the image.
+    Zones(reports::SavedZones),
 }
 
 impl LoadStep {
     pub const FIRST_PROTOCOL: u32 = 3;
+    pub const FIRST_PROTOCOL_WITH_ZONES: u32 = 4;
 }
 
 #[derive(Serialize, Deserialize)]
@@ -169,6 +172,9 @@ pub enum Request {
     },
     /// A reply, and then the image's frames.
     Save(DiskOrSnapshot),
+    /// Likewise, but the client answers the reply with a byte and is passed the pool's file. Each frame then has the
+    /// ranges of that file that hold its bytes.
+    SaveFromPool(DiskOrSnapshot),
     /// After its reply the daemon is passed a socket, and serves that instant on it through NBD.
     Export(DiskOrSnapshot),
     FaultAdd {
@@ -225,7 +231,18 @@ impl Request {
     pub fn needs_protocol(&self) -> u32 {
         match self {
             Request::Create(spec) if !spec.turned_off.is_empty() || !spec.folder.is_absent() => 4,
-            Request::OfLog(_) => 4,
+            Request::OfLog(_) | Request::SaveFromPool(_) => 4,
+            Request::Create(spec)
+                if spec.options.image.member.is_some()
+                    || spec.options.device.zone_capacity.is_some() =>
+            {
+                4
+            }
+            Request::Health { change, .. }
+                if change.set.power_on_hours.is_some() || change.set.wear.is_some() =>
+            {
+                4
+            }
             Request::PowerCycle { .. } | Request::Throttle { .. } => 4,
             Request::Create(spec)
                 if !spec.options.throttle.is_default()

@@ -121,6 +121,19 @@ pub struct TraceHeader {
 pub struct SaveHeader {
     pub size: u64,
     pub used: u64,
+    #[serde(default)]
+    pub zones: Option<SavedZones>,
+}
+
+/// A zoned disk's write pointers. Users have it in files beside their images, so no field ever changes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SavedZones {
+    pub zone_size: u64,
+    pub zone_capacity: u64,
+    pub conventional_zones: u64,
+    /// For each zone that is not empty: its number, the bytes written, and whether it was finished before it was filled.
+    pub written: Vec<(u64, u64, bool)>,
 }
 
 /// Microseconds from the start of a command's batch to its doorbell, or for a held command to its release.
@@ -165,4 +178,19 @@ pub struct RuleReport {
     pub hits: u64,
     /// Blocks of a bad sector that have not been rewritten.
     pub bad_blocks: Option<u64>,
+}
+
+impl SavedZones {
+    /// Those that make such a disk again, for a message.
+    pub fn options(&self) -> String {
+        let size = crate::api::values::exact_size;
+        let mut words = format!("`zoned={}`", size(self.zone_size));
+        if self.zone_capacity != self.zone_size {
+            words += &format!(" `zone-capacity={}`", size(self.zone_capacity));
+        }
+        if self.conventional_zones > 0 {
+            words += &format!(" `zone-conventional={}`", self.conventional_zones);
+        }
+        words
+    }
 }

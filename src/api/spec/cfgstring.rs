@@ -152,6 +152,7 @@ mod tests {
             allow_erase: true,
             from: Some("/srv/é 1.img".into()),
             image: ImageOptions {
+                member: Some("a b/c.img".into()),
                 format: Some(Format::Raw),
                 allow_backing: true,
             },

@@ -20,7 +20,7 @@ impl Options {
         require!(
             self.from.is_some() || self.image.is_default(),
             Invalid,
-            "format and allow-backing say how to read an image; add from, or leave them out"
+            "format, member and allow-backing say how to read an image; add from, or leave them out"
         );
         self.limit.map(check_limit).transpose()?;
         self.serial.as_deref().map(parse_serial).transpose()?;

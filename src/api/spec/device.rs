@@ -114,6 +114,12 @@ impl DeviceOptions {
             .map(|most| most as u32)
     }
 
+    /// None unless it leaves a gap.
+    pub fn short_zone_capacity(&self) -> Option<u64> {
+        self.zone_capacity
+            .filter(|&capacity| Some(capacity) < self.zoned)
+    }
+
     /// With the default filled in.
     pub fn discard_commands(&self) -> Discard {
         self.discard
@@ -185,9 +191,12 @@ impl DeviceOptions {
     fn validate_zones(&self, physical: u64) -> Result<()> {
         let Some(zone) = self.zoned else {
             require!(
-                self.zone_conventional.is_none() && self.zone_max_open.is_none(),
+                self.zone_conventional
+                    .or(self.zone_max_open)
+                    .or(self.zone_capacity)
+                    .is_none(),
                 Invalid,
-                "zone-conventional and zone-max-open are for a zoned disk; give zoned as well"
+                "zone-capacity, zone-conventional and zone-max-open are for a zoned disk; give zoned as well"
             );
             return Ok(());
         };
@@ -195,6 +204,12 @@ impl DeviceOptions {
             zone.is_power_of_two() && ZONE_SIZES.contains(&zone) && zone >= physical,
             Invalid,
             "zoned={zone} is not a zone's size; give a power of two from 64K to 4G, and at least a physical block"
+        );
+        require!(
+            self.zone_capacity.is_none_or(|capacity| capacity == zone
+                || capacity.is_multiple_of(physical) && (2 * physical..zone).contains(&capacity)),
+            Invalid,
+            "zone-capacity does not fit; give a multiple of the physical block, {physical}, from two of them to the zone's size, {zone}"
         );
         require!(
             self.zone_conventional.max(self.zone_max_open) <= Some(MAX_ZONES),

@@ -27,6 +27,7 @@ pub enum Format {
     Zstd,
     #[value(alias = "ova")]
     Tar,
+    Zip,
 }
 
 impl Format {
@@ -37,9 +38,13 @@ impl Format {
         )
     }
 
+    pub fn is_archive(self) -> bool {
+        matches!(self, Format::Tar | Format::Zip)
+    }
+
     /// Whether it is a hypervisor's disk format, which qemu-img reads and writes for us.
     pub fn is_container(self) -> bool {
-        !self.is_compression() && !matches!(self, Format::Raw | Format::Tar)
+        !self.is_compression() && !self.is_archive() && self != Format::Raw
     }
 }
 

@@ -67,6 +67,8 @@ pub struct Place {
     pub lun: u16,
     /// Paths with the same number are to the same logical unit.
     pub unit: Option<u16>,
+    /// What scsi_debug shows as that unit's serial, where every host has the same.
+    pub shown_serial: Option<u32>,
 }
 
 impl Place {
@@ -75,6 +77,7 @@ impl Place {
         target: 1,
         lun: 0,
         unit: None,
+        shown_serial: None,
     };
 }
 
@@ -99,6 +102,10 @@ impl Layout {
             // targetcli refuses to start while any tcm_loop host lacks target 1, so 0 comes last.
             target: (1 + index % each / self.luns) % MOST_TARGETS,
             lun: self.first_lun + index % self.luns,
+            shown_serial: self.same_serials.then(|| {
+                2000 + 1000 * u32::from(index % each / self.luns)
+                    + u32::from(self.first_lun + index % self.luns)
+            }),
             unit: Some(
                 1 + if self.same_serials {
                     index % each

@@ -41,6 +41,15 @@ fn text(value: &impl ToString) -> String {
     value.to_string()
 }
 
+fn parse_member(name: &str) -> crate::api::Result<String> {
+    crate::api::require!(
+        !name.is_empty(),
+        Invalid,
+        "give the name of a file in the archive"
+    );
+    Ok(name.to_owned())
+}
+
 fn size(bytes: &u64) -> String {
     exact_size(*bytes)
 }
@@ -82,7 +91,7 @@ table! {
         /// Accept FORMAT UNIT, SANITIZE and WRITE SAME with NDOB, which reservations do not fence
         allow_erase: bool = ["allow-erase";
             inherited: true, feature: false, Any],
-        /// Image to load: raw, qcow2, VMDK, VHD and others, also compressed or in a tar; - is standard input
+        /// Image to load: raw, qcow2, VMDK, VHD and others, also compressed or in a tar or a zip; - is standard input
         #[arg(value_name = "FILE")]
         from: Option<PathBuf> = ["from", PathBufValueParser::new(), |path| text(&path.display());
             inherited: false, feature: false, Any],
@@ -109,7 +118,6 @@ table! {
         pub origin: Option<Origin>,
     }
 
-    #[derive(Copy)]
     ImageOptions in image {
         /// The file's format; raw takes its bytes as they are [default: what its content says]
         #[arg(requires = "from")]
@@ -117,8 +125,11 @@ table! {
             inherited: false, feature: true, Any],
         /// Also read the backing files and extents that the image names
         #[arg(requires = "from")]
-        allow_backing: bool = ["allow-backing";
-            inherited: false, feature: true, Any],
+        allow_backing: bool = ["allow-backing"; inherited: false, feature: true, Any],
+        /// The image to take from a tar, an OVA or a zip that has several
+        #[arg(value_name = "NAME", requires = "from")]
+        #[serde(skip_serializing_if = "Field::is_unset")]
+        member: Option<String> = ["member", parse_member, text; inherited: false, feature: true, Any],
     }
 
     #[derive(Copy)]
@@ -202,6 +213,10 @@ table! {
         #[arg(value_name = "SIZE")]
         zoned: Option<u64> = ["zoned" | "z", parse_size, size;
             inherited: true, feature: true, Only(&[Scsi, Ublk])],
+        /// The writable part of each sequential zone [default: all of it]
+        #[arg(value_name = "SIZE")]
+        #[serde(skip_serializing_if = "Field::is_unset")]
+        zone_capacity: Option<u64> = ["zone-capacity" | "zp", parse_size, size; inherited: true, feature: true, Only(&[Scsi, Ublk])],
         /// Conventional zones at the start [default: 0]
         #[arg(value_name = "N")]
         zone_conventional: Option<u64> = ["zone-conventional" | "zc", parse_count, text;

@@ -22,28 +22,32 @@ use crate::api::{
     Source, check_block_size, error, refuse, require,
 };
 
+use std::ops::RangeInclusive;
+
 const MIB: u64 = 1 << 20;
 
 /// They tune how the module itself works, and not what the disk is.
-const WITHOUT_MEANING: [&str; 14] = [
-    "ato",
+const WITHOUT_MEANING: [&str; 8] = [
     "cdb_len",
     "clustering",
-    "fake_rw",
-    "guard",
     "host_lock",
-    "host_max_queue",
-    "max_queue",
     "no_rwlock",
     "random",
     "statistics",
     "strict",
-    "submit_queues",
     "atomic_wr",
+];
+/// Likewise, with the values that the module takes.
+const BOUNDED: [(&str, RangeInclusive<u64>); 5] = [
+    ("ato", 0..=1),
+    ("guard", 0..=1),
+    ("host_max_queue", 0..=192),
+    ("max_queue", 1..=192),
+    ("submit_queues", 1..=i32::MAX as u64),
 ];
 
 /// Each with the one value that we can honour, and why not another.
-const FIXED: [(&str, u64, &str); 14] = [
+const FIXED: [(&str, u64, &str); 13] = [
     ("dif", 0, "protection information cannot cross TCMU's ring"),
     ("dix", 0, "protection information cannot cross TCMU's ring"),
     (
@@ -60,7 +64,6 @@ const FIXED: [(&str, u64, &str); 14] = [
         0,
         "the disk is ready at once; see the fault 'offline'",
     ),
-    ("zone_cap_mb", 0, "a zone's capacity is its size"),
     ("atomic_wr_max_length", 8192, ATOMIC_LIMITS),
     ("atomic_wr_align", 2, ATOMIC_LIMITS),
     ("atomic_wr_gran", 2, ATOMIC_LIMITS),
@@ -73,9 +76,20 @@ const ATOMIC_LIMITS: &str = "WRITE ATOMIC has limits of its own";
 const MEDIUM_ERROR: u64 = 0x2;
 const NO_WRITE_CACHE: u64 = 0x1000;
 const LOGGING: u64 = 0x1 | 0x200 | 0x2000 | 0x4000;
+/// The module has no use for it either.
+const ALL_QUEUE_FULL: u64 = 0x400;
+/// Those that act with `every_nth`, and their rules.
+const INJECTED: [(u64, &str); 5] = [
+    (0x4 | 0x80, "hang"),
+    (0x8, "error --sense 01/5d/00"),
+    (0x10, "error --sense 0b/4b/03"),
+    (0x100, "short"),
+    (0x8000, "busy"),
+];
 
 #[derive(Clone)]
 pub struct ScsiDebug {
+    text: String,
     size: u64,
     block_size: u32,
     options: Options,
@@ -98,6 +112,14 @@ fn cannot(name: &str, value: impl std::fmt::Display, why: &str) -> crate::api::E
 
 fn refuse_the_rest(given: &mut Parameters) -> Result<()> {
     WITHOUT_MEANING.iter().for_each(|name| given.ignore(name));
+    for (name, range) in BOUNDED {
+        let (least, most) = (*range.start(), *range.end());
+        require!(
+            range.contains(&given.number(name, least)?),
+            Invalid,
+            "{name} is from {least} to {most}"
+        );
+    }
     for (name, honoured, why) in FIXED {
         let value = given.number(name, honoured)?;
         if value != honoured {
@@ -142,7 +164,7 @@ fn read_limits(
     block: u64,
     physical_exponent: u64,
     stored: u64,
-    may_discard: bool,
+    (zoned, cdrom): (bool, bool),
 ) -> Result<DeviceOptions> {
     let most_unmapped = given.number("unmap_max_blocks", u32::MAX.into())?;
     let most_ranges = given.number("unmap_max_desc", 256)?;
@@ -155,15 +177,36 @@ fn read_limits(
         ));
     }
     let commands = Discard {
-        // Linux sends no UNMAP to a disk that has room for none.
-        unmap: given.number("lbpu", 0)? != 0 && most_unmapped > 0 && most_ranges > 0,
+        unmap: given.number("lbpu", 0)? != 0,
         write_same_16: given.number("lbpws", 0)? != 0,
         write_same_10: given.number("lbpws10", 0)? != 0,
     };
-    let thin = may_discard && commands != Discard::NONE;
+    let thin = given.number("fake_rw", 0)? == 0 && !cdrom && commands != Discard::NONE;
+    require!(
+        !thin || !zoned,
+        Unsupported,
+        "lbpu, lbpws and lbpws10 cannot be honoured with zbc: a zoned disk cannot discard; leave them out"
+    );
+    for (name, most) in [
+        ("unmap_max_blocks", most_unmapped),
+        ("unmap_max_desc", most_ranges),
+    ] {
+        if thin && commands.unmap && most == 0 {
+            return Err(cannot(
+                name,
+                0,
+                "a disk that offers UNMAP takes one; lbpu=0 turns it off",
+            ));
+        }
+    }
     let granule = given.number("unmap_granularity", 1)?.max(1);
     let alignment = given.number("unmap_alignment", 0)?;
-    let zeroes = given.number("lbprz", 1)? != 0;
+    let zeroes = match given.number("lbprz", 1)? {
+        pattern @ 2.. if thin => {
+            return Err(cannot("lbprz", pattern, "discarded blocks read as zeros"));
+        }
+        zeroes => zeroes != 0,
+    };
     let least_exponent = given.number("opt_xferlen_exp", 0)?.min(16);
     let bytes = |blocks: u64| (blocks > 0).then_some(blocks * block);
     Ok(DeviceOptions {
@@ -188,11 +231,22 @@ fn read_zones(given: &mut Parameters, size: u64) -> Result<DeviceOptions> {
         0 => (1 << (size / 4).ilog2()).min(128 * MIB),
         mebibytes => mebibytes * MIB,
     };
-    let last = size.div_ceil(zone) - 1;
+    let (conventional, capacity) = (
+        given.number("zone_nr_conv", 1)?,
+        given.number("zone_cap_mb", 0)? * MIB,
+    );
+    // The module counts the gap after each zone as one more.
+    let gaps = if (1..zone).contains(&capacity) {
+        size.div_ceil(zone).saturating_sub(conventional)
+    } else {
+        0
+    };
+    let last = size.div_ceil(zone) + gaps - 1;
     let most_open = given.number("zone_max_open", 8)?;
     Ok(DeviceOptions {
         zoned: Some(zone),
-        zone_conventional: Some(given.number("zone_nr_conv", 1)?),
+        zone_capacity: Some(capacity).filter(|&capacity| capacity > 0),
+        zone_conventional: Some(conventional),
         zone_max_open: Some(if most_open < last {
             most_open
         } else {
@@ -205,14 +259,28 @@ fn read_zones(given: &mut Parameters, size: u64) -> Result<DeviceOptions> {
 
 fn read_faults(given: &mut Parameters, opts: u64) -> Result<Vec<Rule>> {
     let every = given.signed("every_nth", 0)?;
-    if every != 0 && opts & !(LOGGING | MEDIUM_ERROR | NO_WRITE_CACHE) != 0 {
-        return Err(cannot(
-            "every_nth",
-            every,
-            "--fault chooses commands with --every, --after, --count and --chance",
-        ));
-    }
     let mut rules = Vec::new();
+    if every != 0 {
+        let known = INJECTED.iter().fold(
+            LOGGING | MEDIUM_ERROR | NO_WRITE_CACHE | ALL_QUEUE_FULL,
+            |all, (bits, _)| all | bits,
+        );
+        if opts & !known != 0 {
+            return Err(cannot(
+                "every_nth",
+                every,
+                &format!("no fault rule does what opts={:#x} does", opts & !known),
+            ));
+        }
+        // Below 0 it means that command and all after it.
+        let scope = if every > 0 {
+            format!("--every {every}")
+        } else {
+            format!("--after {}", -every - 1)
+        };
+        let chosen = INJECTED.iter().filter(|(bits, _)| opts & bits != 0);
+        rules.extend(chosen.map(|(_, rule)| format!("{rule} {scope}")));
+    }
     let (first, count) = (
         given.number("medium_error_start", 0x1234)?,
         given.number("medium_error_count", 10)?,
@@ -294,8 +362,13 @@ impl ScsiDebug {
             ));
         }
 
-        let limits = read_limits(given, block, exponent, mebibytes * MIB, !zoned && !cdrom)?;
+        let limits = read_limits(given, block, exponent, mebibytes * MIB, (zoned, cdrom))?;
         let zones = read_zones(given, size)?;
+        require!(
+            !zoned || zones.zoned < Some(size),
+            Invalid,
+            "zone_size_mb must be less than the disk's size"
+        );
         let device = DeviceOptions {
             revision: given.text("inq_rev")?.or(Some("0191".into())),
             removable: given.switch("removable")?,
@@ -303,6 +376,7 @@ impl ScsiDebug {
             device_type: cdrom.then_some(DeviceType::Cdrom),
             multi_lun: hosts * u64::from(layout.targets * layout.luns) > 1,
             zoned: zones.zoned.filter(|_| zoned),
+            zone_capacity: zones.zone_capacity.filter(|_| zoned),
             zone_conventional: zones.zone_conventional.filter(|_| zoned),
             zone_max_open: zones.zone_max_open.filter(|_| zoned),
             ..limits
@@ -333,6 +407,7 @@ impl ScsiDebug {
         let faults = read_faults(given, opts)?;
         refuse_the_rest(given)?;
         Ok(ScsiDebug {
+            text: text.to_owned(),
             size,
             block_size,
             options,
@@ -345,7 +420,32 @@ impl ScsiDebug {
     }
 
     /// Fills in what the other flags have left open. The result needs `self` until the disk is made.
-    pub fn complete(&self, spec: &mut DiskSpec) -> Result<()> {
+    pub fn apply_to(&self, spec: &mut DiskSpec) -> Result<()> {
+        let given = spec.clone();
+        self.complete(spec)?;
+        // The refusal names an option of ours. The parameter behind it is the last without which there is none.
+        spec.validate().map_err(|error| {
+            let words = shlex::split(&self.text).unwrap_or_default();
+            let is_to_blame = |word: &&String| {
+                let rest = shlex::try_join(
+                    words
+                        .iter()
+                        .filter(|other| other != word)
+                        .map(String::as_str),
+                );
+                let (mut spec, rest) = (given.clone(), ScsiDebug::parse(&rest.unwrap_or_default()));
+                rest.and_then(|rest| rest.complete(&mut spec))
+                    .and_then(|()| spec.validate())
+                    .is_ok()
+            };
+            match words.iter().rfind(is_to_blame) {
+                Some(word) => error.during(format!("{word} cannot be honoured")),
+                None => error,
+            }
+        })
+    }
+
+    fn complete(&self, spec: &mut DiskSpec) -> Result<()> {
         let own = &mut spec.options;
         own.fill_from(&self.options, |row| !spec.turned_off.has(row.key));
         if let Some(table) = &self.table {

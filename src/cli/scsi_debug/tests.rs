@@ -6,8 +6,9 @@ fn spec_of(parameters: &str) -> Result<DiskSpec> {
         paths: 1,
         ..DiskSpec::default()
     };
-    ScsiDebug::parse(parameters)?.complete(&mut spec)?;
-    spec.validate().map(|()| spec)
+    ScsiDebug::parse(parameters)?
+        .apply_to(&mut spec)
+        .map(|()| spec)
 }
 
 #[test]
@@ -31,7 +32,15 @@ fn a_refusal_names_the_parameter() {
         "zbc=aware",
         "zbc=x",
         "scsi_level=2",
-        "every_nth=5 opts=4",
+        "every_nth=5 opts=32",
+        "physblk_exp=15",
+        "guard=2",
+        "max_queue=0",
+        "lbprz=2 lbpu=1",
+        "lbpu=1 zbc=managed",
+        "write_same_length=0",
+        "unmap_max_blocks=0 lbpu=1",
+        "unmap_max_desc=0 lbpu=1",
         "dev_size_mb=big",
         "dev_size_mb",
         "size=1",
@@ -52,7 +61,7 @@ fn a_refusal_names_the_parameter() {
 }
 
 #[test]
-fn no_number_overflows() {
+fn any_number_is_taken_or_refused_by_name() {
     let page = include_str!("../../../docs/scsi-debug.md");
     let rows = page
         .lines()
@@ -68,11 +77,14 @@ fn no_number_overflows() {
             "zbc=managed",
             "sector_size=4096 lbpu=1 num_parts=4 opts=2 dev_size_mb=1",
         ] {
-            for value in ["0", "1", "65535", "4294967295", "-4294967295"] {
+            for value in ["0", "1", "2", "65535", "4294967295", "-4294967295"] {
                 let refusal = spec_of(&format!("{rest} {name}={value}")).err();
                 assert!(
-                    refusal.is_none_or(|error| !error.message.contains("no parameter")),
-                    "{name}"
+                    refusal
+                        .as_ref()
+                        .is_none_or(|error| error.message.contains(name)
+                            && !error.message.contains("no parameter")),
+                    "{rest} {name}={value}: {refusal:?}"
                 );
             }
         }
@@ -104,14 +116,28 @@ fn hosts_targets_and_luns_multiply() {
         ]
     );
     assert_eq!(listed[..4], listed[4..]);
+    assert_eq!(
+        Vec::from_iter(places[..4].iter().flat_map(|place| place.shown_serial)),
+        [2001, 2002, 3001, 3002]
+    );
     assert!(spec_of("max_luns=0").unwrap().places().is_empty());
 }
 
 #[test]
-fn a_limit_of_0_is_honoured_or_refused() {
-    for limit in ["unmap_max_blocks", "unmap_max_desc"] {
-        let spec = spec_of(&format!("lbpu=1 {limit}=0")).unwrap();
-        assert_eq!(spec.options.device.discard, Some(crate::api::Discard::NONE));
-    }
-    assert!(spec_of("write_same_length=0").is_err());
+fn every_nth_makes_a_rule_for_each_bit() {
+    let rules = |parameters| {
+        Vec::from_iter(
+            spec_of(parameters)
+                .unwrap()
+                .faults
+                .iter()
+                .map(Rule::to_string),
+        )
+    };
+    assert_eq!(
+        rules("every_nth=5 opts=0x104"),
+        ["hang --every 5", "short --every 5"]
+    );
+    assert_eq!(rules("every_nth=-3 opts=0x8000"), ["busy --after 2"]);
+    assert!(rules("opts=4").is_empty());
 }

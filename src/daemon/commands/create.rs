@@ -76,15 +76,14 @@ fn complete(
             connection.reply(Ok(()))?;
             loading::receive_image(connection, disk, disk)?
         }
-        (_, Some(path)) => loading::read_image(path, spec.options.image, disk)?,
+        (_, Some(path)) => loading::read_image(path, spec.options.image.clone(), disk)?,
         _ => 0,
     };
     if image_len > 0 && spec.block_size.is_none() && !spec.options.device.is_cdrom() {
         disk.take_block_size_of_gpt()?;
     }
-    disk.finish_loading(image_len)?;
-    if image_len > 0 && spec.options.device.zoned.is_some() {
-        connection.warn("an image holds no write pointers, so each is put after the last block of its zone that is not zeros".to_owned());
+    if let Some(warning) = disk.finish_loading(image_len)? {
+        connection.warn(warning);
     }
     let paths = paths::attach(daemon, connection, entry, &spec.transport, &spec.places())?;
     folders::make(entry, spec, client)?;

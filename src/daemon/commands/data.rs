@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use scsi::Attention;
 
-use crate::api::{Connection, Frame, SaveHeader, TraceHeader, pack_trace, refuse};
+use crate::api::{Connection, Frame, LoadStep, SaveHeader, TraceHeader, pack_trace, refuse};
 use crate::daemon::disks::folders;
 use crate::daemon::disks::loading::serve_hidden;
 use crate::daemon::disks::stale::{self, Reach};
@@ -15,7 +15,7 @@ use crate::daemon::state::entry::Entry;
 use crate::engine::{Disk, Frozen, Phase, Trace, new_id};
 use crate::host::lio::Export;
 use crate::host::{BlockDevice, Process, Step, Usage};
-use crate::image::{PIECE, can_send_from_file, send_from_file, widen};
+use crate::image::{PIECE, can_send_from_file, lend_pool, send_from_file, send_ranges, widen};
 use crate::transport::tcmu::identity;
 
 const TRACE_INTERVAL: Duration = Duration::from_millis(50);
@@ -149,29 +149,56 @@ pub(super) fn restore_power(connection: &mut Connection, entry: &Arc<Entry>) -> 
     })
 }
 
-fn warn_of_zones(connection: &mut Connection, disk: &Disk) {
-    if disk.config().options.device.zoned.is_some() {
-        connection.warn("an image holds no write pointers, so a zone that ends in zeros will come back with a lower one; a snapshot or a clone keeps them".to_owned());
+/// Warns of what an image of this instant cannot hold.
+fn save_header(connection: &mut Connection, disk: &Disk, instant: &Frozen) -> SaveHeader {
+    let (config, zones, mut signature) = (disk.config(), disk.zones_at(instant), [0; 8]);
+    if zones.is_some() && connection.protocol() < LoadStep::FIRST_PROTOCOL_WITH_ZONES {
+        connection
+            .warn("this older command saves no write pointers; use the daemon's own".to_owned());
+    }
+    let block_size = config.block_size;
+    instant.read(block_size.into(), &mut signature);
+    if block_size != config.options.device.default_block_size() && &signature != b"EFI PART" {
+        connection.warn(format!("an image with no GPT does not say its block size; load it with `block-size={block_size}`"));
+    }
+    SaveHeader {
+        size: instant.size,
+        used: instant.used_bytes(),
+        zones,
     }
 }
 
-pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {
-    warn_of_zones(connection, &disk);
+pub fn save(
+    connection: &mut Connection,
+    disk: Arc<Disk>,
+    tag: Option<&str>,
+    lends_pool: bool,
+) -> Result<()> {
     let frozen = disk.freeze(tag)?;
+    let (header, size) = (save_header(connection, &disk, &frozen), frozen.size);
     drop(disk);
-    let size = frozen.size;
-    connection.reply(Ok(SaveHeader {
-        size,
-        used: frozen.used_bytes(),
-    }))?;
+    connection.reply(Ok(header))?;
     widen(connection);
+    if lends_pool {
+        lend_pool(connection, frozen.pool_file())?;
+    }
     let (mut buffer, from_file) = (vec![0; PIECE], can_send_from_file(connection.protocol()));
-    let mut offset = 0;
+    let (mut offset, piece) = (0, if lends_pool { 16 * PIECE } else { PIECE });
     while offset < size {
-        let near = frozen.data_extent(offset, (size - offset).min(PIECE as u64));
-        if near.mapped && from_file {
-            let (pool, ranges) = frozen.locate(offset, near.len as usize);
-            send_from_file(connection, offset, pool, &ranges)?;
+        let near = frozen.data_extent(offset, (size - offset).min(piece as u64));
+        if near.mapped && lends_pool {
+            send_ranges(
+                connection,
+                offset,
+                &frozen.locate(offset, near.len as usize),
+            )?;
+        } else if near.mapped && from_file {
+            send_from_file(
+                connection,
+                offset,
+                frozen.pool_file(),
+                &frozen.locate(offset, near.len as usize),
+            )?;
         } else if near.mapped {
             let bytes = &mut buffer[..near.len as usize];
             frozen.read(offset, bytes);
@@ -194,12 +221,8 @@ pub fn save(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> 
 
 /// Serves one instant until the client hangs up.
 pub fn export(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -> Result<()> {
-    warn_of_zones(connection, &disk);
     let frozen = disk.freeze(tag)?;
-    let header = SaveHeader {
-        size: frozen.size,
-        used: frozen.used_bytes(),
-    };
+    let header = save_header(connection, &disk, &frozen);
     let hidden = disk.hidden_clone(new_id(), &frozen)?;
     drop((disk, frozen));
     let _client = serve_hidden(connection, header, &hidden)?;

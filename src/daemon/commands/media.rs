@@ -102,7 +102,7 @@ pub fn insert(
     // The lock comes after the image, which may be a pipe that takes its time.
     let loaded = (connection.reply(Ok(())))
         .and_then(|()| loading::receive_image(connection, &next, &entry.disk))
-        .and_then(|len| next.finish_loading(len));
+        .and_then(|len| next.finish_loading(len).map(drop));
     let changed = loaded
         .map_err(Into::into)
         .and_then(|()| change_medium(connection, entry, &next));

@@ -48,7 +48,10 @@ pub fn serve(daemon: &Arc<Daemon>, connection: &mut Connection, request: Request
             return Ok(());
         }
         Request::Save(what) => {
-            return data::save(connection, disk(&what.name)?, what.tag.as_deref());
+            return data::save(connection, disk(&what.name)?, what.tag.as_deref(), false);
+        }
+        Request::SaveFromPool(what) => {
+            return data::save(connection, disk(&what.name)?, what.tag.as_deref(), true);
         }
         Request::Export(what) => {
             return data::export(connection, disk(&what.name)?, what.tag.as_deref());

@@ -19,6 +19,8 @@ use crate::host::lio::{self, Export, alua};
 use crate::host::{BlockDevice, Helper, Task};
 use crate::transport::tcmu::identity;
 
+use crate::transport::tcmu::with_shown_serial;
+
 /// open-iscsi logs in again within a few seconds.
 const STATE_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -60,6 +62,12 @@ pub fn backstore_for(daemon: &Daemon, entry: &Entry, place: Place) -> Result<Pat
         _ if first.is_some() && !device.multi_lun => identity(&config, first).serial,
         _ => config.own_serial.clone(),
     };
+    let serial = with_shown_serial(
+        serial,
+        place
+            .shown_serial
+            .filter(|_| first.is_none() || device.multi_lun),
+    );
     Ok(rings::create(daemon, entry, port, &serial)?.folder())
 }
 

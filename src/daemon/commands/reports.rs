@@ -10,13 +10,14 @@ use crate::daemon::state::context::Daemon;
 use crate::daemon::state::entry::Entry;
 use crate::engine::Phase;
 use crate::host::lio::Export;
-use crate::transport::tcmu::identity;
+use crate::transport::tcmu::{identity, shown_serial};
 
 pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
     let (disk, paths) = (&entry.disk, entry.paths(all));
     let metadata = disk.metadata();
     let (config, options) = (&metadata.config, &metadata.config.options);
     let identity = identity(config, entry.backstore().as_ref());
+    let serial = shown_serial(config, &identity);
     let own = disk.own_bytes(None);
     let used = disk.state().used_bytes();
     let log_bytes = disk.state().log_bytes();
@@ -55,7 +56,7 @@ pub fn report(entry: &Entry, all: &[Export]) -> DiskReport {
             .naa()
             .iter()
             .fold("3".to_owned(), |text, byte| format!("{text}{byte:02x}")),
-        serial: options.serial.clone().unwrap_or(identity.serial),
+        serial,
         vendor: identity.vendor,
         product: identity.product,
         read_only: options.is_read_only(),

@@ -118,6 +118,10 @@ fn receive_steps(sender: &mut Connection, disk: &Disk) -> api::Result<u64> {
                 hidden.0.finish_loading(len)?;
                 continue;
             }
+            Frame::Step(LoadStep::Zones(saved)) => {
+                disk.expect_zones(saved);
+                continue;
+            }
             Frame::Step(LoadStep::ServeUnpacked) => unpacked.as_ref().ok_or_else(out_of_order)?,
             Frame::Step(LoadStep::ServeEmpty(size)) => {
                 converted.insert(disk.hidden_sibling(new_id(), Some(size))?)
@@ -149,7 +153,10 @@ fn load(disk: &Disk) -> Result<()> {
     let options = disk.config().options;
     let path = options.from.context("it has no image")?;
     disk.discard_all()?;
-    Ok(disk.finish_loading(read_image(&path, options.image, disk)?)?)
+    if let Some(warning) = disk.finish_loading(read_image(&path, options.image, disk)?)? {
+        log::warn!("{}: {warning}", disk.name());
+    }
+    Ok(())
 }
 
 /// The disk answers "becoming ready" meanwhile.

@@ -89,8 +89,8 @@ _ => explain(error),
         state.edit(|metadata| metadata.config = config)
     }
 
-    /// Makes a new disk ready, once it holds its image of `image_len` bytes.
-    pub fn finish_loading(&self, image_len: u64) -> Result<()> {
+    /// Makes a new disk ready, once it holds its image of `image_len` bytes. Returns a warning.
+    pub fn finish_loading(&self, image_len: u64) -> Result<Option<String>> {
         self.change(|state| {
             state.require_unfinished()?;
             let mut config = state.config().clone();
@@ -104,9 +104,11 @@ _ => explain(error),
                 let size = image_len.next_multiple_of(config.block_size.into());
                 config.size = config.options.capacity(size, config.block_size)?;
             }
-            if let Some(zones) = Zones::of(&config, &state.volume).filter(|_| image_len > 0) {
-                zones.derive_pointers(&mut state.volume).map_err(explain)?;
-            }
+            let saved = state.runtime.saved_zones.take();
+let warning = match Zones::of(&config, &state.volume) {
+Some(zones) => zones.load(&mut state.volume, image_len, saved.as_ref(), config.block_size.into())?,
+None => saved.map(|saved| format!("the image is of a zoned disk, and this disk has no zones; to have them, give {}", saved.options())),
+};
             if config.options.is_volatile() {
                 state.volume.flush();
             }
@@ -114,8 +116,7 @@ _ => explain(error),
                 state.volume.restart_log();
             }
             state.edit(|metadata| (metadata.config, metadata.phase) = (config, Phase::Ready))?;
-            state.reload_zones(None);
-            Ok(())
+            state.reload_zones(None); Ok(warning)
         })
     }
 

@@ -94,7 +94,11 @@ state.check_can_edit()?;
 if volatile { state.volume.flush(); }
 state.fail_held();
 state.runtime.eject_requested = false;
-state.edit_regardless(|metadata| metadata.tray = Tray { ejected: true, locked });
+state.edit_regardless(|metadata| {
+metadata.tray = Tray { ejected: true, locked };
+// Linux would pull the disc in from an open tray at the next open.
+metadata.scsi_settings = scsi::Settings::from_bits(metadata.scsi_settings).with_tray_closed().to_bits();
+});
 Ok(())
 })
     }
@@ -156,11 +160,21 @@ Ok(())
                 "{:?} is a CD-ROM, which has no SMART; use a disk",
                 config.name
             );
-            state.edit(|metadata| {
+            require!(
+                change.set.wear.is_none() || !config.options.rotational,
+                Invalid,
+                "{:?} is rotational, and only a solid-state disk reports wear; leave `wear` out",
+                config.name
+            );
+            let health = state.edit(|metadata| {
                 metadata.health = change.applied_to(metadata.health);
                 metadata.self_tests.retain(|_| !change.reset);
                 metadata.health
-            })
+            })?;
+            if change.reset {
+                state.forget_errors();
+            }
+            Ok(health)
         })
     }
 }

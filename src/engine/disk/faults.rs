@@ -122,7 +122,12 @@ impl Disk {
     pub fn power_on(&self) -> Result<()> {
         self.change(|state| {
             state.require_data()?;
-            state.edit(|metadata| metadata.phase = Phase::Ready)?;
+            state.edit(|metadata| {
+                metadata.phase = Phase::Ready;
+                metadata.scsi_settings = scsi::Settings::from_bits(metadata.scsi_settings)
+                    .started()
+                    .to_bits();
+            })?;
             state.runtime.draining = false;
             state.raise(Attention::PowerOn);
             Ok(())

@@ -9,6 +9,7 @@ mod faults;
 mod hidden;
 mod log;
 mod session;
+mod smart;
 mod state;
 mod zones;
 

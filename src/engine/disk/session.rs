@@ -318,7 +318,12 @@ impl Store for Session<'_> {
             })
     }
 
+    fn defects(&self) -> scsi::Defects {
+        self.state().defects()
+    }
+
     fn counters(&self) -> Counters {
+        let (read_errors, write_errors) = self.state().uncorrected_errors();
         let (state, mut tally) = (self.state(), self.disk.stats.tally());
         tally.add(&self.tally);
         let (read, write, block_size) = (
@@ -331,8 +336,8 @@ impl Store for Session<'_> {
             writes: tally.commands[write],
             bytes_read: tally.blocks[read].wrapping_mul(block_size),
             bytes_written: tally.blocks[write].wrapping_mul(block_size),
-            read_errors: tally.errors[read],
-            write_errors: tally.errors[write],
+            read_errors,
+            write_errors,
             used_bytes: state.volume.used_bytes(),
             available_bytes: state.volume.available_bytes(),
         }

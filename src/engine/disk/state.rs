@@ -55,6 +55,8 @@ pub struct Runtime {
     pub moved_zones: BTreeSet<u64>,
     /// Those that this kernel is being told of, by a write that has to fail.
     pub probed_zones: BTreeSet<u64>,
+    /// What came with the image that is being loaded.
+    pub saved_zones: Option<crate::api::SavedZones>,
 }
 
 /// What a valid request stays within.

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{Disk, State};
+use crate::api::SavedZones;
 use crate::engine::request::Request;
+use crate::engine::store::Frozen;
 use crate::engine::zones::{Pointers, Zones};
 
 impl State {
@@ -63,6 +65,16 @@ impl Disk {
         let outcome = work(&moved);
         self.change(|state| state.runtime.probed_zones.clear());
         outcome
+    }
+
+    /// None unless the disk is zoned.
+    pub fn zones_at(&self, instant: &Frozen) -> Option<SavedZones> {
+        Some(self.state().zones.as_ref()?.save(instant))
+    }
+
+    /// For `finish_loading`.
+    pub fn expect_zones(&self, saved: SavedZones) {
+        self.change(|state| state.runtime.saved_zones = Some(saved));
     }
 
     /// For when every device has been told. What a power cut has moved waits for the power's return.

@@ -13,6 +13,10 @@ use crate::api::limits::MAX_RULES;
 use crate::api::{Blocks, Cut, Fault, Result, Rule, RuleReport, error, require};
 use crate::engine::clock::uptime;
 
+use crate::api::On;
+use rangemap::RangeSet;
+use scsi::{Defects, MAX_DEFECTS};
+
 /// The counter of writes and flushes since a power cut was armed. Each rule has two after it.
 pub(super) const ARMED_COUNTER: usize = 0;
 
@@ -186,6 +190,38 @@ impl Faults {
             .filter(|active| active.rule.fault() == Fault::BadSector && active.id <= last_id);
         bad.filter_map(|active| active.blocks.as_mut())
             .for_each(|runs| runs.remove(blocks));
+    }
+
+    /// The bad sectors that the next read would meet, and those that have healed.
+    pub fn defects(&self, counters: &[AtomicU64]) -> Defects {
+        let (mut pending, mut healed) = (RangeSet::new(), RangeSet::new());
+        for active in self
+            .rules
+            .iter()
+            .filter(|active| !active.has_ended(Instant::now()))
+        {
+            let Some((runs, all)) = active.bad_blocks().zip(active.rule.scope().lba) else {
+                continue;
+            };
+            let ((seen, hits), scope) = (active.counters(counters), active.rule.scope());
+            let strikes_reads = matches!(active.rule.strikes(), On::Read | On::Any)
+                && seen.load(Relaxed) >= scope.after
+                && scope.count.is_none_or(|most| hits.load(Relaxed) < most);
+            let bad = runs.iter().map(|run| run.first..run.last + 1);
+            let mut next = all.first;
+            for run in bad
+                .chain(std::iter::once(all.last + 1..all.last + 1))
+                .take(MAX_DEFECTS + 1)
+            {
+                healed.extend((next < run.start).then_some(next..run.start));
+                next = run.end;
+                pending.extend((strikes_reads && !run.is_empty()).then_some(run));
+            }
+        }
+        let mut defects = Defects::default();
+        (defects.pending, defects.reassigned) =
+            (pending.into_iter().collect(), healed.into_iter().collect());
+        defects
     }
 
     /// The runs of all rules.

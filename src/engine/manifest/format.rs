@@ -67,6 +67,13 @@ pub struct Health {
     pub fail_self_test: bool,
     /// SEND DIAGNOSTIC's code, and whether it passed.
     pub self_tests: Vec<(u8, bool)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub power_on_hours: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wear: Option<u8>,
+    /// For each self-test its hour and its bad block, unless none has either.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub self_test_details: Vec<(u16, Option<u64>)>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -96,12 +96,18 @@ impl Manifest {
             .given()
             .filter(|(row, _)| row.is_feature && !OWN_FIELDS.contains(&row.key));
         let model = by_key.map(|(row, value)| (row.key.to_owned(), value));
-        let image = config.options.image;
+        let image = &config.options.image;
         let self_tests = metadata
             .self_tests
             .iter()
-            .map(|test| (test.code, test.passed));
-        let health = convert!(metadata.health => format::Health { temperature, predict_failure, fail_self_test;; self_tests: self_tests.collect() });
+            .map(|(test, _)| (test.code, test.passed));
+        let details = metadata
+            .self_tests
+            .iter()
+            .map(|(_, detail)| (detail.hours, detail.bad_block));
+        let has_details = details.clone().any(|detail| detail != (0, None));
+        let health = convert!(metadata.health => format::Health { temperature, predict_failure, fail_self_test, power_on_hours, wear;;
+            self_tests: self_tests.collect(), self_test_details: details.filter(|_| has_details).collect() });
         Manifest {
             ejected: metadata.tray.ejected,
             locked: metadata.tray.locked,
@@ -146,6 +152,7 @@ mount: metadata.mount.as_ref().map(|mount| convert!(mount => format::Mount { opt
                 .map(parse_choice)
                 .transpose()?,
             allow_backing: self.options.allow_backing,
+            member: None,
         };
         let mut options = convert!(self.options => Options {
             physical, limit, serial, vendor, product, read_only, rotational, allow_erase, from, persist; cache, origin;
@@ -209,9 +216,14 @@ mount: metadata.mount.as_ref().map(|mount| convert!(mount => format::Mount { opt
             .self_tests
             .iter()
             .map(|&(code, passed)| SelfTest { code, passed });
+        let details = health
+            .self_test_details
+            .iter()
+            .map(|&(hours, bad_block)| scsi::SelfTestDetail { hours, bad_block });
+        let self_tests = self_tests.zip(details.chain(std::iter::repeat(Default::default())));
         Ok(Metadata {
             tray: convert!(self => Tray { ejected, locked; }),
-            health: convert!(health => Health { temperature, predict_failure, fail_self_test; }),
+            health: convert!(health => Health { temperature, predict_failure, fail_self_test, power_on_hours, wear; }),
             self_tests: self_tests.collect(),
             phase: match self.phase.clone() {
                 format::Phase::Making => Phase::Creating,
@@ -242,12 +254,19 @@ mount: self.mount.as_ref().map(|mount| convert!(mount => Mount { options, point,
 }
 
 /// Each feature that is neither an option nor a kind of fault, and whether a manifest uses it.
-const FEATURES: [(&str, Uses); 7] = [
+const FEATURES: [(&str, Uses); 8] = [
     ("padded-identity", |disk| {
         disk.options()
             .is_ok_and(|options| options.has_padded_identity())
     }),
     ("health", |disk| disk.health.is_some()),
+    ("health-details", |disk| {
+        disk.health.as_ref().is_some_and(|health| {
+            health.power_on_hours.is_some()
+                || health.wear.is_some()
+                || !health.self_test_details.is_empty()
+        })
+    }),
     ("endpoints", |disk| !disk.endpoints.is_empty()),
     ("mount", |disk| disk.mount.is_some()),
     ("fault-every", |disk| {

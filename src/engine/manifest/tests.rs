@@ -149,10 +149,16 @@ fn each_kind_of_device_requires_its_features_and_comes_back() {
     test.disk.eject(false).unwrap();
     let edited = test.disk.edit(|metadata| {
         (metadata.tray.locked, metadata.health.temperature) = (true, Some(50));
-        metadata.self_tests.push(scsi::SelfTest {
-            code: 1,
-            passed: false,
-        });
+        metadata.self_tests.push((
+            scsi::SelfTest {
+                code: 1,
+                passed: false,
+            },
+            scsi::SelfTestDetail {
+                hours: 7,
+                bad_block: Some(9),
+            },
+        ));
     });
     edited.unwrap();
     assert_eq!(
@@ -162,6 +168,7 @@ fn each_kind_of_device_requires_its_features_and_comes_back() {
             "removable",
             "padded-identity",
             "health",
+            "health-details",
             "fault-short"
         ]
     );

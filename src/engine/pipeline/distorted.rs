@@ -222,6 +222,10 @@ impl Store for Distorted<'_, '_> {
         self.session.manage_zones(action, start)
     }
 
+    fn defects(&self) -> scsi::Defects {
+        self.session.defects()
+    }
+
     fn counters(&self) -> Counters {
         self.session.counters()
     }

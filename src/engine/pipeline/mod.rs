@@ -40,6 +40,9 @@ pub trait Responder {
     /// Whether its protocol can tell a client to try again. If not, the pipeline tries again itself.
     const CAN_SAY_BUSY: bool = false;
 
+    /// Whether it can tell a client that writes to a zone must be whole physical blocks. If not, they need not be.
+    const STATES_WRITE_GRANULARITY: bool = true;
+
     /// Moves the request's data to or from the medium.
     fn execute(
         &mut self,
@@ -187,8 +190,10 @@ fn finish<R: Responder>(
 ) -> Result<(), R::Error> {
     let block_size = session.state().config().block_size;
     let mut access = request.access(block_size);
-    if let Outcome::Short(len) = outcome {
-        access.blocks = len / u64::from(block_size);
+    match outcome {
+        Outcome::Done => {}
+        Outcome::Short(len) => access.blocks = len / u64::from(block_size),
+        _ => session.state().count_error(request.operation, outcome),
     }
     session.account(&access, outcome.failure().is_none(), since);
     responder.respond(ticket, request, outcome)

@@ -40,7 +40,7 @@ pub fn run<R: Responder>(
             None
         }
         Operation::Write | Operation::Append | Operation::Zero { .. } => {
-            Some(begin_write(session, request)?)
+            Some(begin_write(session, request, R::STATES_WRITE_GRANULARITY)?)
         }
         Operation::Zone { .. } | Operation::Flush | Operation::TestReady | Operation::Other => None,
         // No transport offers them on a zoned disk.
@@ -74,7 +74,11 @@ pub fn run<R: Responder>(
     Ok(outcome)
 }
 
-fn begin_write(session: &mut Session, request: &Request) -> Result<Write, Failure> {
+fn begin_write(
+    session: &mut Session,
+    request: &Request,
+    is_strict: bool,
+) -> Result<Write, Failure> {
     let block_size = session.state().config().block_size.into();
     let is_conventional = |zone: scsi::Zone| zone.condition == ZoneCondition::Conventional;
     if request.operation == Operation::Append
@@ -85,7 +89,7 @@ fn begin_write(session: &mut Session, request: &Request) -> Result<Write, Failur
         return Err(Failure::InvalidZone);
     }
     let (zones, volume) = session.zones_to_change()?;
-    zones.begin_write(volume, &request.range, block_size)
+    zones.begin_write(volume, &request.range, block_size, is_strict)
 }
 
 /// Accepts a write that would change nothing. It tries it in a transaction, which it then gives up.

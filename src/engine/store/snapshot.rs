@@ -62,15 +62,19 @@ impl Frozen {
         self.tree().read(offset, buffer);
     }
 
-    /// The pool's file, and the ranges of it that hold a run of data. They stay as they are while this is held.
-    pub fn locate(&self, offset: u64, len: usize) -> (&File, Vec<Range<u64>>) {
+    pub fn pool_file(&self) -> &File {
+        &self.pool.file
+    }
+
+    /// The ranges of the pool's file that hold a run of data. They stay as they are while this is held.
+    pub fn locate(&self, offset: u64, len: usize) -> Vec<Range<u64>> {
         let mut ranges = Vec::new();
         self.tree().runs(offset, len, |page, skipped, bytes| {
             assert_ne!(page, HOLE, "a hole is on no file");
             let start = u64::from(page) * PAGE_SIZE + skipped as u64;
             ranges.push(start..start + bytes.len() as u64);
         });
-        (&self.pool.file, ranges)
+        ranges
     }
 
     pub fn extent(&self, offset: u64, max_len: u64) -> Extent {

@@ -3,6 +3,7 @@
 //! A sequential zone holds no data above its pointer. So data goes in before the pointer rises, and the
 //! pointer falls before data goes, and whatever a kill leaves between the two is trimmed.
 
+mod image;
 mod open;
 mod recovery;
 mod table;
@@ -23,6 +24,8 @@ use table::Entry;
 
 pub struct Zones {
     zone_size: u64,
+    /// The part of a sequential zone that can be written.
+    capacity: u64,
     disk_size: u64,
     conventional: u64,
     /// A write ends on a multiple of this.
@@ -50,6 +53,7 @@ impl Zones {
         let device = &config.options.device;
         let mut zones = Zones {
             zone_size: device.zoned?,
+            capacity: device.zone_capacity.or(device.zoned)?,
             disk_size: config.size,
             conventional: device.zone_conventional.unwrap_or(0),
             physical: config.physical_block_size().into(),
@@ -73,6 +77,12 @@ impl Zones {
     /// The last zone may be shorter than the others.
     fn bytes(&self, index: u64) -> Range<u64> {
         index * self.zone_size..self.disk_size.min((index + 1) * self.zone_size)
+    }
+
+    /// Of a sequential zone.
+    fn writable(&self, index: u64) -> Range<u64> {
+        let zone = self.bytes(index);
+        zone.start..zone.end.min(zone.start + self.capacity)
     }
 
     fn sequential_start(&self) -> u64 {
@@ -146,12 +156,14 @@ impl Zones {
         }
     }
 
-    /// After `AtPointer`, `end_write` has to follow. The bytes lie on the disk.
+    /// After `AtPointer`, `end_write` has to follow. The bytes lie on the disk. Only if it `is_strict` must they end on a
+    /// physical block.
     pub fn begin_write(
         &mut self,
         volume: &mut Volume,
         bytes: &Range<u64>,
         block_size: u64,
+        is_strict: bool,
     ) -> Result<Write, Failure> {
         if self.leaves_conventional_zones(bytes) {
             return Err(Failure::WriteAcrossZones { pointer: None });
@@ -163,10 +175,14 @@ impl Zones {
         };
         let index = zone.start / self.zone_size;
         let pointer = Some(zone.pointer / block_size);
-        let is_whole = bytes.end.is_multiple_of(self.physical);
+        let (is_whole, end) = (
+            !is_strict || bytes.end.is_multiple_of(self.physical),
+            self.writable(index).end,
+        );
         let refusal = match zone.condition {
+            _ if bytes.start >= end => Failure::GapZone,
             Full => Failure::InvalidZone,
-            _ if bytes.end > zone.end => Failure::WriteAcrossZones { pointer },
+            _ if bytes.end > end => Failure::WriteAcrossZones { pointer },
             _ if bytes.start != zone.pointer || !is_whole => Failure::UnalignedWrite { pointer },
             condition => {
                 table::reserve(volume, index)?;
@@ -184,7 +200,7 @@ impl Zones {
         }
     }
 
-    /// Moves the pointer over the first `done` bytes of the write, in whole physical blocks.
+    /// Moves the pointer over the first `done` bytes of the write. One that has failed keeps whole physical blocks.
     pub fn end_write(
         &mut self,
         volume: &mut Volume,
@@ -192,7 +208,12 @@ impl Zones {
         done: u64,
     ) -> Result<(), StoreError> {
         let index = bytes.start / self.zone_size;
-        let (zone, pointer) = (self.bytes(index), bytes.start + done - done % self.physical);
+        let (zone, reached) = (self.writable(index), bytes.start + done);
+        let pointer = if reached == bytes.end {
+            reached
+        } else {
+            bytes.start.max(reached - reached % self.physical)
+        };
         if pointer > bytes.start {
             let condition = match table::get(volume, index).condition {
                 _ if pointer == zone.end => Full,

@@ -1,4 +1,4 @@
-//! Making pointers and data agree: after a kill, after a power cut, and for an image.
+//! Making pointers and data agree: after a kill, and after a power cut.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::{Duration, Instant};
@@ -41,7 +41,7 @@ impl Zones {
     }
 
     /// The sequential zones that hold any memory.
-    fn with_data(&self, volume: &Volume) -> Vec<u64> {
+    pub(super) fn with_data(&self, volume: &Volume) -> Vec<u64> {
         let (mut found, mut offset) = (Vec::new(), self.sequential_start());
         while offset < self.disk_size {
             if volume.extent(offset, 1).mapped {
@@ -69,8 +69,8 @@ impl Zones {
     }
 
     /// So much written in this zone, which is not open.
-    fn at_rest(&self, index: u64, written: u64) -> Entry {
-        let zone = self.bytes(index);
+    pub(super) fn at_rest(&self, index: u64, written: u64) -> Entry {
+        let zone = self.writable(index);
         match written == zone.end - zone.start {
             true => Entry {
                 condition: ZoneCondition::Full,
@@ -111,33 +111,6 @@ impl Zones {
             )?;
         }
         volume.flush();
-        Ok(())
-    }
-
-    /// An image has no pointers, so each goes after the last physical block of its zone that is not zeros.
-    pub fn derive_pointers(&self, volume: &mut Volume) -> Result<(), StoreError> {
-        let mut block = vec![0; self.physical as usize];
-        for index in self.with_data(volume) {
-            let zone = self.bytes(index);
-            let (mut offset, mut end) = (zone.start, zone.start);
-            while offset < zone.end {
-                let extent = volume.extent(offset, zone.end - offset);
-                offset += extent.len;
-                end = if extent.mapped {
-                    offset.next_multiple_of(self.physical)
-                } else {
-                    end
-                };
-            }
-            while end > zone.start {
-                volume.read(end - self.physical, &mut block);
-                if block.iter().any(|&byte| byte != 0) {
-                    break;
-                }
-                end -= self.physical;
-            }
-            table::set(volume, index, self.at_rest(index, end - zone.start))?;
-        }
         Ok(())
     }
 }

@@ -18,6 +18,35 @@ const REVISION: &str = "0001";
 /// What `cmd_time_out=0`, no timeout at all, counts as.
 const ENDLESS: Duration = Duration::from_secs(24 * 60 * 60);
 
+/// In a backstore's serial, this comes before a number that other disks may show too. The WWID has all of it, so
+/// that multipath does not join them.
+const SHOWN_SERIAL: &str = "+scsi_debug.";
+
+pub fn with_shown_serial(unique: String, shown: Option<u32>) -> String {
+    shown
+        .map(|number| format!("{unique}{SHOWN_SERIAL}{number}"))
+        .unwrap_or(unique)
+}
+
+/// What the serial number page has.
+pub fn shown_serial(config: &Config, identity: &Identity) -> String {
+    let own = identity
+        .serial
+        .split_once(SHOWN_SERIAL)
+        .map_or(&*identity.serial, |(_, number)| number);
+    config
+        .options
+        .serial
+        .clone()
+        .unwrap_or_else(|| own.to_owned())
+}
+
+pub fn is_reserved(backstore: &Backstore) -> bool {
+    backstore
+        .read("pr/res_holder")
+        .is_ok_and(|holder| holder.contains("Reservation:"))
+}
+
 /// The options come first, then what was set under `wwn/`, then our own defaults.
 pub fn identity(config: &Config, backstore: Option<&Backstore>) -> Identity {
     let attribute = |file: &str, lio_default: &str| {

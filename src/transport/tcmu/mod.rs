@@ -9,7 +9,7 @@ mod tests;
 mod translate;
 mod worker;
 
-pub use identity::{identity, timeout_of};
+pub use identity::{identity, shown_serial, timeout_of, with_shown_serial};
 #[cfg(test)]
 pub use queue::Queue;
 pub use worker::{Pace, Worker};

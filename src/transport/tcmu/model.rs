@@ -17,8 +17,9 @@ pub fn model_of(config: &Config) -> Model {
         None => DeviceType::Disk,
     };
     (model.removable, model.smart) = (options.removable, true);
+    model.zone_capacity_and_size_blocks = (options.short_zone_capacity().zip(options.zoned))
+        .map(|(capacity, size)| (blocks(capacity).into(), blocks(size).into()));
     model.ignores_eject = options.ignore_eject;
-    model.shown_serial = config.options.serial.clone();
     model.lowest_aligned = options.lowest_aligned.unwrap_or(0) as u16;
     model.least_transfer_blocks = options.io_min.map(|size| blocks(size) as u16);
     model.optimal_transfer_blocks = options.io_opt.map(blocks);

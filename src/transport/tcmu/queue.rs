@@ -12,6 +12,7 @@ use crate::engine::{
 };
 
 const INQUIRY: u8 = 0x12;
+const START_STOP_UNIT: u8 = 0x1b;
 /// REPORT TARGET PORT GROUPS is one of its actions.
 const MAINTENANCE_IN: u8 = 0xa3;
 /// A batch ends once it has moved this much, so that short commands do not wait for a run of long ones.
@@ -200,8 +201,10 @@ impl<'a> Port<'a> {
         self.target.catch_up(session);
         // Short of memory, the kernel reaps completions without a doorbell.
         session.follow_arrivals(self.ring.head_reads());
-        if matches!(command.cdb()[0], INQUIRY | MAINTENANCE_IN) {
-            self.target.reread_identity(session);
+        match command.cdb()[0] {
+            INQUIRY | MAINTENANCE_IN => self.target.reread_identity(session),
+            START_STOP_UNIT => self.target.reread_reservation(),
+            _ => {}
         }
         let request = match self
             .target

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use scsi::{Attention, Config, Health, SelfTest, Sense, Settings, Tray, Unit};
 use uio::{Backstore, SENSE_LEN};
 
-use super::identity::{identity, port_groups, timeout_of};
+use super::identity::{identity, is_reserved, port_groups, shown_serial, timeout_of};
 use super::model::model_of;
 use super::translate::sense_of;
 use crate::engine::{Disk, Failure, Operation, Session};
@@ -26,7 +26,7 @@ pub struct Target {
     /// What the disk's metadata had when the unit last caught up with it.
     recorded_settings: u32,
     recorded_tray: Tray,
-    recorded_self_tests: Vec<SelfTest>,
+    recorded_self_tests: Vec<(SelfTest, scsi::SelfTestDetail)>,
     seen_attentions: u64,
     seen_revision: u64,
     /// The backstore's, and when it was read.
@@ -88,12 +88,29 @@ impl Target {
     }
 
     pub fn reread_identity(&mut self, session: &Session) {
+        let config = session.state().config();
+        let identity = identity(config, self.backstore.as_ref());
         self.unit
-            .set_identity(identity(session.state().config(), self.backstore.as_ref()));
+            .set_shown_serial(Some(shown_serial(config, &identity)));
+        self.unit.set_identity(identity);
         if let Some(backstore) = &self.backstore {
             let (own, groups) = port_groups(session.state().config(), backstore);
             self.unit.set_port_groups(own, groups);
         }
+    }
+
+    /// The ring does not say whether a stop comes from the holder of a reservation, or from one that it has fenced.
+    pub fn reread_reservation(&mut self) {
+        self.unit
+            .set_can_stop(!self.backstore.as_ref().is_some_and(is_reserved));
+    }
+
+    fn self_tests(&self) -> impl Iterator<Item = (SelfTest, scsi::SelfTestDetail)> {
+        self.unit
+            .self_tests()
+            .iter()
+            .copied()
+            .zip(self.unit.self_test_details().iter().copied())
     }
 
     /// Brings the unit up to date with the disk.
@@ -132,8 +149,14 @@ impl Target {
         let metadata = state.metadata();
         self.recorded_tray = metadata.tray;
         self.unit.set_tray(metadata.tray);
-        self.unit.restore_self_tests(&metadata.self_tests);
-        self.recorded_self_tests = self.unit.self_tests().to_vec();
+        let (tests, details): (Vec<_>, Vec<_>) = metadata.self_tests.iter().copied().unzip();
+        self.unit.restore_self_tests(&tests);
+        self.unit.restore_self_test_details(&details);
+        self.recorded_self_tests = self.self_tests().collect();
+        self.unit.set_age(scsi::Age {
+            power_on_hours: metadata.health.power_on_hours.unwrap_or(0),
+            wear: metadata.health.wear.unwrap_or(0),
+        });
         self.unit.set_health(Health {
             temperature: metadata.health.temperature,
             predicts_failure: metadata.health.predict_failure,
@@ -175,8 +198,11 @@ impl Target {
                 metadata.tray.locked = tray.locked;
             });
         }
-        if self.unit.self_tests() != self.recorded_self_tests {
-            self.recorded_self_tests = self.unit.self_tests().to_vec();
+        if !self
+            .self_tests()
+            .eq(self.recorded_self_tests.iter().copied())
+        {
+            self.recorded_self_tests = self.self_tests().collect();
             let tests = self.recorded_self_tests.clone();
             session
                 .exclusive()

@@ -52,6 +52,7 @@ pub fn sense_of(failure: Failure, operation: Operation) -> Option<Sense> {
         Failure::UnalignedWrite { pointer } => at(Sense::UNALIGNED_WRITE, pointer),
         Failure::WriteAcrossZones { pointer } => at(Sense::WRITE_BOUNDARY_VIOLATION, pointer),
         Failure::ReadAcrossZones => Sense::READ_INVALID_DATA,
+        Failure::GapZone => Sense::ACCESS_TO_GAP_ZONE,
         Failure::TooManyOpenZones => Sense::INSUFFICIENT_ZONE_RESOURCES,
         Failure::InvalidZone => Sense::INVALID_FIELD_IN_CDB,
         Failure::Unsupported => Sense::INVALID_OPCODE,

@@ -42,6 +42,7 @@ pub struct Port<'a, T> {
     pieces: Pieces,
     /// By tag: whether the pipeline has its request.
     in_pipeline: Vec<bool>,
+    zone_capacity: u64,
 }
 
 /// The offset and the length.
@@ -87,6 +88,7 @@ impl<'a, T: Tags> Queue<'a, T> {
             number,
             pieces: Pieces::default(),
             in_pipeline: vec![false; depth.into()],
+            zone_capacity: u64::MAX,
         };
         Queue {
             port,
@@ -184,6 +186,15 @@ impl<'a, T: Tags> Queue<'a, T> {
         let Some(request) = request_in(self.port.tags.descriptor(tag), session) else {
             return self.port.commit(tag, -libc::EOPNOTSUPP);
         };
+        if request.operation == Operation::Other {
+            self.port.zone_capacity = session
+                .state()
+                .config()
+                .options
+                .device
+                .zone_capacity
+                .unwrap_or(u64::MAX);
+        }
         let Ok(()) = self.pipeline.submit(session, &mut self.port, &tag, request);
     }
 }
@@ -199,6 +210,7 @@ impl<T: Tags> Port<'_, T> {
 impl<T: Tags> Responder for Port<'_, T> {
     type Ticket = u16;
     type Error = Infallible;
+    const STATES_WRITE_GRANULARITY: bool = false;
 
     #[inline]
     fn execute(
@@ -208,7 +220,7 @@ impl<T: Tags> Responder for Port<'_, T> {
         medium: &mut impl Medium,
     ) -> Result<(), Failure> {
         if request.operation == Operation::Other {
-            let report = zones::report(self.tags.descriptor(tag), medium);
+            let report = zones::report(self.tags.descriptor(tag), self.zone_capacity, medium);
             let written = self
                 .device
                 .write_at(&report, abi::data_offset(self.number, tag));
@@ -250,9 +262,7 @@ impl<T: Tags> Responder for Port<'_, T> {
                 Outcome::Short(len) => len as i32,
                 _ => request.len() as i32,
             },
-            None if request.operation == Operation::Other => {
-                zones::report_len(self.tags.descriptor(tag))
-            }
+            None if request.operation == Operation::Other => zones::WHOLE_BUFFER,
             None => 0,
             Some(errno @ (Errno::ENOSPC | Errno::ENODATA | Errno::ETOOMANYREFS)) => -(errno as i32),
             Some(_) => -libc::EIO,

@@ -3,6 +3,7 @@
 use scsi::{Store, Zone, ZoneAction, ZoneCondition};
 
 use super::abi::{self, Descriptor, SECTOR_SHIFT};
+use crate::api::MAX_DIRECT_TRANSFER;
 use crate::engine::{Operation, Request};
 
 /// The size of `struct blk_zone`.
@@ -30,29 +31,34 @@ pub fn request_in(descriptor: Descriptor, disk_size: u64) -> Option<Request> {
     ))
 }
 
-fn describe(zone: Zone) -> [u8; REPORT_LEN] {
+fn describe(zone: Zone, capacity: u64) -> [u8; REPORT_LEN] {
     let pointer = match zone.condition {
         ZoneCondition::Conventional | ZoneCondition::Full => zone.end,
         _ => zone.pointer,
     };
     let (len, mut report) = (zone.end - zone.start, [0; REPORT_LEN]);
-    for (at, bytes) in [(0, zone.start), (8, len), (16, pointer), (32, len)] {
+    let capacity = if zone.condition == ZoneCondition::Conventional {
+        len
+    } else {
+        capacity.min(len)
+    };
+    for (at, bytes) in [(0, zone.start), (8, len), (16, pointer), (32, capacity)] {
         report[at..][..8].copy_from_slice(&(bytes >> SECTOR_SHIFT).to_ne_bytes());
     }
     (report[24], report[25]) = (zone.zone_type(), zone.condition as u8);
     report
 }
 
-/// In a request for a report, `sectors` counts zones. The kernel has zeroed the room for those past the end.
-pub fn report_len(descriptor: Descriptor) -> i32 {
-    descriptor.sectors as i32 * REPORT_LEN as i32
-}
+/// The result of a report. The kernel sends the request again until all of its buffer is answered, does not say how
+/// long that is, and cuts a longer result down. It has zeroed the rest.
+pub const WHOLE_BUFFER: i32 = MAX_DIRECT_TRANSFER as i32;
 
+/// In a request for a report, `sectors` counts zones.
 #[cold]
-pub fn report(descriptor: Descriptor, store: &mut impl Store) -> Vec<u8> {
+pub fn report(descriptor: Descriptor, capacity: u64, store: &mut impl Store) -> Vec<u8> {
     let first = store.zone(descriptor.start_sector << SECTOR_SHIFT);
     std::iter::successors(first, |zone| store.zone(zone.end))
         .take(descriptor.sectors as usize)
-        .flat_map(describe)
+        .flat_map(|zone| describe(zone, capacity))
         .collect()
 }

@@ -116,8 +116,11 @@ test_an_iso_mounts_is_ejected_and_is_changed() {
 
   eject "$drive"
   is_in_state cd ejected
-  assert_sense 'no medium found' mount -o ro "$drive" mnt
-  eject --trayclose "$drive"
+  eject --traytoggle "$drive"
+  is_in_state cd ready
+  eject --traytoggle "$drive"
+  is_in_state cd ejected
+  # Linux closes the tray when the drive is opened.
   cmp ONE.iso "$drive"
 
   # udev has locked the disc in, and answers the button.
@@ -125,6 +128,7 @@ test_an_iso_mounts_is_ejected_and_is_changed() {
   assert_eq "$(listed cd .locked)" true
   tcmu-mem eject cd
   [[ ! -e /dev/disk/by-label/ONE ]]
+  assert_sense 'no medium found' mount -o ro "$drive" mnt
   tcmu-mem insert cd --from TWO.iso
   mount -o ro /dev/disk/by-label/TWO mnt
   cmp TWO/file mnt/file

@@ -61,7 +61,65 @@ test_more_devices_are_scsi_debugs() {
     lbpu=1 'lbpws10=1 write_same_length=1024' 'lbpu=1 lbpws=1 lbprz=0' \
     'lbpu=1 unmap_granularity=16 unmap_alignment=4 unmap_max_blocks=2048' 'lbpws=1 physblk_exp=4 sector_size=4096' \
     'wp=1 opts=0x1000' 'inq_vendor=ACME inq_product=Thing inq_rev=42' ptype=5 \
-    zbc=host-managed 'ptype=0x14 dev_size_mb=50 zone_size_mb=4 zone_max_open=3 zone_nr_conv=0 sector_size=4096'
+    'zbc=managed zone_size_mb=32 zone_cap_mb=24 zone_max_open=5' zbc=host-managed 'ptype=0x14 dev_size_mb=50 zone_size_mb=4 zone_max_open=3 zone_nr_conv=0 sector_size=4096'
+}
+
+# Prints what the machine's SCSI devices are: how many, and all about the first.
+describe_first() {
+  local folders=(/sys/block/s[dr]*) pattern file value
+  [[ -e ${folders[0]} ]] || return 0
+  echo "${#folders[@]} devices"
+  for pattern in "${ATTRIBUTES[@]}"; do
+    # shellcheck disable=SC2231 # it is a pattern
+    for file in "${folders[0]}"/$pattern; do [[ ! -e $file ]] || { read -r value <"$file" && echo "$pattern $value"; }; done
+  done
+  [[ $(<"${folders[0]}/queue/zoned") == none ]] || blkzone report --count 3 "/dev/${folders[0]##*/}"
+}
+
+# Each value is refused by name, or gives what the module gives.
+assert_edges() { # OTHER-PARAMETERS NAME=LARGEST...
+  local edge value parameters differences='' compared=0
+  start_daemon
+  modprobe -a sd_mod sr_mod
+  # udev would take most of the time.
+  udevadm control --exit
+  for edge in "${@:2}"; do
+    for value in 0 1 2 "${edge#*=}"; do
+      parameters="$1 ${edge%=*}=$value"
+      if ! tcmu-mem create d --scsi-debug "$parameters" >/dev/null 2>said; then
+        [[ $(<said) == *"${edge%=*}"* ]] || differences+=$'\n'"'$parameters': $(<said)"
+        continue
+      fi
+      describe_first >ours
+      tcmu-mem delete d
+      # shellcheck disable=SC2086 # modprobe takes them apart
+      modprobe scsi_debug $parameters delay=0
+      describe_first >theirs
+      wait_until 30 unload
+      compared=$((compared + 1))
+      [[ $(<theirs) == "$(<ours)" ]] || differences+=$'\n'"'$parameters':"$'\n'$(diff theirs ours || true)
+    done
+  done
+  [[ -z $differences ]] || fail "< is scsi_debug's, and > ours:$differences"
+  assert_ge "$compared" "$#" 'values that were compared'
+}
+
+MOST=2147483647
+# The largest sizes and counts are those that the guest has room for.
+GEOMETRY=(dev_size_mb=300 "virtual_gb=2047" physblk_exp=15 lowest_aligned=16383 opt_xferlen_exp=15 "opt_blks=$MOST" sector_size=4096
+  "write_same_length=$MOST" "num_parts=$MOST" "lbpu=$MOST" "lbpws=$MOST" "lbpws10=$MOST" removable=y wp=y ptype=20)
+
+# marks: long 6.12 one-cpu spoils timeout=300
+test_edge_values_give_what_the_module_gives() { assert_edges '' "${GEOMETRY[@]}" add_host=3 num_tgts=3 max_luns=3 "no_lun_0=$MOST"; }
+
+# marks: long 6.12 one-cpu spoils timeout=300
+test_edge_values_beside_lbpu() {
+  assert_edges lbpu=1 {unmap_{granularity,alignment,max_blocks,max_desc},lbprz,fake_rw}="$MOST"
+}
+
+# marks: long 6.12 one-cpu spoils timeout=300
+test_edge_values_beside_zbc() {
+  assert_edges 'zbc=managed dev_size_mb=16' "${GEOMETRY[@]/virtual_gb=*/virtual_gb=3}" zone_{size_mb=16,cap_mb=4,nr_conv=3,max_open="$MOST"}
 }
 
 addresses() { printf '%s\n' /sys/class/scsi_disk/* | cut -d: -f2- | xargs; }
@@ -137,8 +195,11 @@ test_the_stand_ins_load_list_and_unload() {
   assert_refused stand-in modprobe -C /dev/null scsi_debug
   assert_lacks "$(lsmod)" scsi_debug
 
+  modprobe scsi-debug dev_size_mb=1 vpd_use_hostno=0
+  assert_matches "$(sg_inq /dev/sda)" 'serial number: 2000$'
+  assert_refused 'in use' modprobe scsi_debug dev_size_mb=2 3</dev/sda
   modprobe -b scsi_debug dev_size_mb=9 'inq_vendor=a $b'
-  modprobe scsi-debug dev_size_mb=1
+  modprobe -b scsi_debug dev_size_mb=9 'inq_vendor=a $b' 3</dev/sda
   assert_fails modprobe --first-time scsi_debug
   assert_matches "$(lsmod)" $'\ntcm_loop .*\nscsi_debug '
   assert_eq "$(</sys/block/sda/size) $(</sys/block/sda/device/vendor)" "$((9 << 11)) a \$b    "

@@ -86,8 +86,39 @@ test_the_standards_senses_and_a_short_last_zone() {
   assert_refused 'cannot show zoned' tcmu-mem attach d --via nbd
 
   raw_write "$disk" 2048 data
+  head -c 512 /dev/zero >zeros
+  raw_write "$disk" 2049 zeros
   tcmu-mem save d image
-  assert_eq "$(zones_of "$(tcmu-mem create e --from image --zoned 1M --zone-conventional 1)")" 'nw cl:1 fu'
+  assert_eq "$(zones_of "$(tcmu-mem create e --from image --zoned 1M --zone-conventional 1)")" 'nw cl:2 fu'
+}
+
+# marks: new one-cpu
+test_a_zone_takes_writes_up_to_its_capacity() {
+  local via disk
+  head -c 1M /dev/urandom >data
+  for via in ublk loop; do
+    disk=$(tcmu-mem create "$via" --size 4M --zoned 1M --zone-capacity 768K --zone-conventional 1 --via "$via")
+    assert_eq "$(blkzone capacity "$disk")" "$(printf 0x%09x $((2048 + 3 * 1536)))"
+    write_kib "$disk" 1024 768
+    write_kib "$disk" 2048 764
+    assert_fails dd if=data of="$disk" bs=8K seek=2812K count=1 oflag=direct,seek_bytes
+    assert_eq "$(zones_of "$disk")" 'nw fu oi:1528 em'
+    cmp -n 1M -i 1M:0 "$disk" <(head -c 768K data && cat /dev/zero)
+  done
+  make_blocks block
+  assert_sense 'gap zone' raw_write "$disk" $((2048 + 1536)) block
+}
+
+# marks: new one-cpu
+test_ublk_takes_the_writes_that_it_offers_and_reports_many_zones_at_once() {
+  local disk
+  disk=$(tcmu-mem create d --size $((16385 * 64))K --zoned 64K --physical 4096 --via ublk)
+  make_blocks data
+  assert_eq "$(<"/sys/block/${disk#/dev/}/queue/zone_write_granularity")" 512
+  block_write "$disk" 0 data
+  block_write "$disk" 1 data
+  assert_block "$disk" 1 data
+  assert_le "$(tcmu-mem stats d --json | jq '.[0].commands')" 1000 'commands to make it'
 }
 
 check_fio_across_kills() { # TRANSPORT
@@ -112,9 +143,9 @@ test_fio_verifies_through_scsi_across_kills() { check_fio_across_kills loop; }
 # marks: new long
 test_fio_verifies_through_ublk_across_kills() { check_fio_across_kills ublk; }
 
-check_btrfs() { # TRANSPORT
+check_btrfs() { # TRANSPORT [OPTION...]
   local disk round
-  disk=$(tcmu-mem create d --size 256M --block-size 4096 --zoned 8M --cache volatile --via "$1")
+  disk=$(tcmu-mem create d --size 256M --block-size 4096 --zoned 8M --cache volatile --via "$@")
   # A cut keeps whole physical blocks, and btrfs does not expect a write pointer within a tree node.
   mkfs.btrfs -q -m single -d single --nodesize 4096 "$disk"
   mkdir mnt
@@ -142,3 +173,6 @@ test_btrfs_comes_through_power_cuts() { check_btrfs loop; }
 
 # marks: new long one-cpu timeout=300
 test_btrfs_comes_through_power_cuts_on_ublk() { check_btrfs ublk; }
+
+# marks: long one-cpu timeout=300
+test_btrfs_comes_through_power_cuts_with_a_short_capacity() { check_btrfs loop --zone-capacity 6M; }

@@ -94,7 +94,7 @@ fn a_huge_page_that_cannot_be_split_now_is_split_later() {
     fill(&mut volume, 16, 7);
     let (sender, receiver) = UnixStream::pair().unwrap();
     let frozen = volume.freeze(MAX_SIZE);
-    let (pool, ranges) = frozen.locate(9 * MIB, 1);
+    let (pool, ranges) = (frozen.pool_file(), frozen.locate(9 * MIB, 1));
     sendfile64(&sender, pool, Some(&mut (ranges[0].start as i64)), 1).unwrap();
     frozen.release();
     volume.discard(9 * MIB + PAGE_SIZE, 64 * PAGE_SIZE).unwrap();
