@@ -19,12 +19,17 @@ pub const UPDATE_SIZE: u32 = READS_AND_WRITES | 0x15;
 pub const FETCH_REQ: u32 = 0xC010_7520;
 pub const COMMIT_AND_FETCH_REQ: u32 = 0xC010_7521;
 
+pub const PREP_IO_CMDS: u32 = 0xC010_7525;
+pub const COMMIT_IO_CMDS: u32 = 0xC010_7526;
+pub const FETCH_IO_CMDS: u32 = 0xC010_7527;
+
 pub const F_USER_RECOVERY: u64 = 1 << 3;
 pub const F_USER_RECOVERY_REISSUE: u64 = 1 << 4;
 pub const F_CMD_IOCTL_ENCODE: u64 = 1 << 6;
 pub const F_USER_COPY: u64 = 1 << 7;
 pub const F_ZONED: u64 = 1 << 8;
 pub const F_UPDATE_SIZE: u64 = 1 << 10;
+pub const F_BATCH_IO: u64 = 1 << 15;
 pub const F_NO_AUTO_PART_SCAN: u64 = 1 << 18;
 
 pub const STATE_DEAD: u16 = 0;

@@ -77,7 +77,9 @@ fn parameters(config: &Config) -> Parameters {
         max_discard_sectors: sectors(max_discard),
         max_zeroes_sectors: sectors(model.write_same_max.unwrap_or(MAX_DISCARD)),
         max_open_zones: model.max_open_zones().unwrap_or(0).min(zones),
-        max_append_sectors: sectors(max_transfer(config).min(model.zoned.unwrap_or(0))),
+        max_append_sectors: sectors(
+            max_transfer(config).min(model.zone_capacity.or(model.zoned).unwrap_or(0)),
+        ),
         max_discard_segments: 1,
         ..Parameters::default()
     }
@@ -118,6 +120,8 @@ impl Control {
             Unsupported,
             "this kernel's ublk cannot show zoned; boot 6.6 or later, or use `via=loop`"
         );
+        // Batches here carry no sector for a zone append.
+        let optional = OPTIONAL_FEATURES | if zoned == 0 { abi::F_BATCH_IO } else { 0 };
         let queues =
             std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(256) as u16);
         let mut info = DeviceInfo {
@@ -126,7 +130,7 @@ impl Control {
             // The kernel rounds it down to pages.
             max_transfer: max_transfer(config).next_multiple_of(DEFAULT_TRANSFER) as u32,
             number: ANY_NUMBER,
-            flags: FEATURES | zoned | features & OPTIONAL_FEATURES,
+            flags: FEATURES | zoned | features & optional,
             label,
             ..DeviceInfo::default()
         };

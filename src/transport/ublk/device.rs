@@ -149,16 +149,16 @@ impl Device {
         for number in 0..info.queues {
             let ((report, prepared), (starter, start)) = (channel(), channel());
             let alarm = Alarm::for_changes_of(disk)?;
-            let (disk, file, depth, own_alarm) =
-                (disk.clone(), file.clone(), info.depth, alarm.clone());
+            let (disk, file, own_info, own_alarm) =
+                (disk.clone(), file.clone(), *info, alarm.clone());
             let thread =
                 spawn_queue(
                     &format!("ublk{}/{number}", info.number),
-                    move || match Worker::new(&file, number, depth, &own_alarm) {
+                    move || match Worker::new(&file, number, &own_info, &own_alarm) {
                         Ok(worker) => {
                             if report.send(Ok(())).is_ok()
                                 && start.recv().is_ok()
-                                && let Err(error) = worker.serve(&disk)
+                                && let Err(error) = worker.serve(&disk, &own_alarm)
                             {
                                 log::error!("{}: a ublk queue has failed: {error}", disk.name());
                             }

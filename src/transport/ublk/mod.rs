@@ -1,6 +1,7 @@
 //! Serving a disk as `/dev/ublkbN`: a thread and an io_uring for each queue.
 
 mod abi;
+mod batch;
 mod control;
 mod device;
 mod label;

@@ -1,4 +1,4 @@
-//! ublk's commands through io_uring. This is the transport's only `unsafe`.
+//! ublk's commands through io_uring. With `batch`, this is the transport's only `unsafe`.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -89,9 +89,9 @@ impl ControlRing {
 
 /// One queue's ring, and the descriptors in which the kernel describes its requests.
 pub struct QueueRing {
-    ring: IoUring,
+    pub(super) ring: IoUring,
     descriptors: MmapRaw,
-    queue: u16,
+    pub(super) queue: u16,
 }
 
 /// In place of a tag in a completion.
@@ -124,7 +124,7 @@ impl QueueRing {
 
     #[inline]
     fn push(&mut self, entry: &squeue::Entry) {
-        // SAFETY: no entry of this ring carries an address.
+        // SAFETY: none of the entries that come this way carries an address.
         unsafe { self.ring.submission().push(entry) }
             .expect("room for an entry for each tag and the waker");
     }
@@ -162,7 +162,7 @@ impl QueueRing {
     /// Sends what is queued, and counts the completions without waiting for any. `exchange` reports a failure.
     pub fn poll(&mut self) -> usize {
         let queued = self.ring.submission().len() as u32;
-        // SAFETY: no entry of this ring carries an address, and there is no argument.
+        // SAFETY: whoever has queued an entry has vouched for it, and there is no argument.
         let _ = unsafe {
             (self.ring.submitter()).enter::<libc::sigset_t>(
                 queued,
@@ -174,12 +174,12 @@ impl QueueRing {
         self.ring.completion().len()
     }
 
-    /// Sends what is queued, waits for completions, and calls `each` with the tag and the result of each.
+    /// Sends what is queued, waits for completions, and calls `each` with each.
     #[inline]
     pub fn exchange(
         &mut self,
         timeout: Option<Duration>,
-        mut each: impl FnMut(u64, i32),
+        each: impl FnMut(cqueue::Entry),
     ) -> io::Result<()> {
         let waited = match timeout.map(Timespec::from) {
             None => self.ring.submit_and_wait(1),
@@ -188,9 +188,7 @@ impl QueueRing {
                 .submitter()
                 .submit_with_args(1, &SubmitArgs::new().timespec(&timeout)),
         };
-        for completion in self.ring.completion() {
-            each(completion.user_data(), completion.result());
-        }
+        self.ring.completion().for_each(each);
         match waited {
             Err(error)
                 if !matches!(
