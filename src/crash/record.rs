@@ -110,7 +110,10 @@ impl Recorder<'_> {
         self.marks.extend(marks);
     }
 
-    fn before(&mut self, call: &Call) -> Result<()> {
+    fn before(&mut self) -> Result<()> {
+        let Some(call) = self.tracer.entering() else {
+            return Ok(());
+        };
         if call.takes_space()
             && let Some(left) = self.space_left
         {
@@ -121,6 +124,8 @@ impl Recorder<'_> {
             }
         }
         self.scheduler.before(call);
+        // It is made only now, after whatever was done at its stop.
+        call.time = monotonic_time();
         Ok(())
     }
 }
@@ -133,11 +138,8 @@ impl Parent for Recorder<'_> {
     fn next_end(&mut self, deadline: Option<Instant>) -> Result<Option<(i32, ExitStatus)>> {
         loop {
             match self.tracer.next(deadline, self.channel.pipe())? {
-                Event::Entering(call) if self.has_begun => {
-                    self.before(&call)?;
-                    self.tracer.restamp();
-                }
-                Event::Entering(_) => {}
+                Event::Entering if self.has_begun => self.before()?,
+                Event::Entering => {}
                 Event::Returned(returned) => {
                     // The server's files may stay mapped or dirty.
                     self.scheduler

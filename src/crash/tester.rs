@@ -304,6 +304,15 @@ fn explore(
             "the recording has no run with the fault {wanted}; record it with that fault"
         );
     }
+    for schedule in spec.schedules.iter().filter(|_| spec.run.is_none()) {
+        let has_it = |run: &super::recording::Run| matches!(run.plan, Plan::Schedule(own) if own == *schedule);
+        if !recording.has_faults && !recording.runs.iter().any(has_it) {
+            recording.warn(
+                spec,
+                format!("the schedule {schedule} was not tried: the recording has no such run"),
+            );
+        }
+    }
     let runs = runs_of(recording, false);
     ensure!(
         !runs.is_empty(),

@@ -1,6 +1,6 @@
 //! From a stopped thread's arguments and result to a `Call`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
 use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -15,6 +15,7 @@ use crate::host::monotonic_time;
 
 /// Of one run's written bytes, so many are kept.
 const MOST_KEPT: u64 = 64 << 20;
+const MOST_READ_AHEAD: u64 = 16 << 10;
 /// The block layer has an errno for each kind of failure, and a filesystem passes it on.
 const DISK_ERRORS: [i32; 10] = [
     libc::EIO,
@@ -46,6 +47,21 @@ pub struct Entered {
     pub file: PathBuf,
     /// The addresses and lengths of a write's bytes.
     buffers: Vec<(u64, u64)>,
+    /// Those bytes, if they were read as the call began.
+    early: Vec<u8>,
+}
+
+impl Entered {
+    /// Returns so many bytes at an address. A short write's bytes come along, which saves a system call at its end.
+    pub fn read_ahead(&mut self, task: &Task, address: u64, len: u64) -> Vec<u8> {
+        let &[buffer @ (_, 1..=MOST_READ_AHEAD)] = &self.buffers[..] else {
+            return task.read_all(&[(address, len)]);
+        };
+        let mut bytes = task.read_all(&[buffer, (address, len)]);
+        let rest = bytes.split_off(bytes.len().min(buffer.1 as usize));
+        self.early = bytes;
+        rest
+    }
 }
 
 pub enum Decoded {
@@ -61,7 +77,7 @@ pub struct Decoder {
     pub unseen: BTreeSet<&'static str>,
     pub has_used_ptrace: bool,
     /// By device and inode, until any name changes.
-    names: HashMap<(u64, u64), Option<(usize, String)>>,
+    names: BTreeMap<(u64, u64), Option<(usize, String)>>,
     mappings: Vec<(Range<u64>, String, FileId)>,
     kept_bytes: u64,
 }
@@ -235,6 +251,7 @@ impl Decoder {
             call,
             file,
             buffers,
+            early: Vec::new(),
         })))
     }
 
@@ -264,8 +281,11 @@ impl Decoder {
                         left -= *len;
                     }
                     self.kept_bytes += *length;
-                    *bytes = Some(task.read_all(&entered.buffers))
-                        .filter(|read| read.len() as u64 == *length);
+                    let read = match entered.early.get(..*length as usize) {
+                        Some(early) => early.to_vec(),
+                        None => task.read_all(&entered.buffers),
+                    };
+                    *bytes = Some(read).filter(|read| read.len() as u64 == *length);
                 }
             }
             Action::Map { length, .. } => {

@@ -7,7 +7,7 @@ mod filter;
 mod stacks;
 mod task;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -34,7 +34,8 @@ const CANNOT_RUN: i32 = 127;
 
 /// A thread that an event is about stays stopped until the next is asked for.
 pub enum Event {
-    Entering(Call),
+    /// `Tracer::entering` has the call.
+    Entering,
     Returned(Box<Entered>),
     /// One of the scope's outputs may have more.
     Output,
@@ -47,10 +48,10 @@ pub struct Tracer {
     stops_programs: bool,
     decoder: Decoder,
     stacks: Stacks,
-    tasks: HashMap<i32, Task>,
-    under_way: HashMap<i32, Box<Entered>>,
+    tasks: BTreeMap<i32, Task>,
+    under_way: BTreeMap<i32, Box<Entered>>,
     /// Threads in a write to an output, which may wait for us to read it.
-    printing: HashSet<i32>,
+    printing: BTreeSet<i32>,
     stopped: Option<(i32, Resume)>,
 }
 
@@ -62,9 +63,9 @@ impl Tracer {
             stops_programs,
             decoder,
             stacks: Stacks::default(),
-            tasks: HashMap::new(),
-            under_way: HashMap::new(),
-            printing: HashSet::new(),
+            tasks: BTreeMap::new(),
+            under_way: BTreeMap::new(),
+            printing: BTreeSet::new(),
             stopped: None,
         }
     }
@@ -216,10 +217,10 @@ impl Tracer {
             self.printing.insert(id);
             return None;
         };
-        entered.call.stack = self.stacks.capture(task, &info);
-        let event = Event::Entering(entered.call.clone());
+        let top = entered.read_ahead(task, info.stack, stacks::PIECE);
+        entered.call.stack = self.stacks.capture(task, &info, top);
         self.under_way.insert(id, entered);
-        Some(event)
+        Some(Event::Entering)
     }
 
     fn leave(&mut self, id: i32) -> Option<Event> {
@@ -234,14 +235,9 @@ impl Tracer {
         returned.map(Event::Returned)
     }
 
-    /// The call that is being entered is made only now, after whatever was done at its stop.
-    pub fn restamp(&mut self) {
-        if let Some(entered) = self
-            .stopped
-            .and_then(|(task, _)| self.under_way.get_mut(&task))
-        {
-            entered.call.time = host::monotonic_time();
-        }
+    /// The call at whose start a thread is stopped.
+    pub fn entering(&mut self) -> Option<&mut Call> {
+        Some(&mut self.under_way.get_mut(&self.stopped?.0)?.call)
     }
 
     /// The interfaces that the program has used, whose I/O cannot be seen.

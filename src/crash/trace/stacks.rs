@@ -1,6 +1,6 @@
 //! The functions and lines from which a call was made.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::rc::Rc;
@@ -24,7 +24,7 @@ use framehop::x86_64::{
 const MOST_FRAMES: usize = 20;
 const SHOWN_FRAMES: usize = 4;
 /// The stack is read in pieces of so many bytes.
-const PIECE: u64 = 1024;
+pub const PIECE: u64 = 1024;
 /// Libraries and functions that only pass a call on.
 const RUNTIME_FILES: [&str; 5] = ["libc.", "libc-", "ld-", "libpthread", "libstdc++"];
 const RUNTIME_FUNCTIONS: [&str; 16] = [
@@ -63,13 +63,22 @@ struct AddressSpace {
     unwinder: Native<Bytes>,
     /// Each run of code, its binary, and by how much that was moved.
     code: Vec<(Range<u64>, Option<Place>)>,
+    /// By the instruction and the stack pointer of a call.
+    walks: BTreeMap<(u64, u64), Walk>,
+}
+
+/// A stack that has been unwound. With the same words in the same places it is the same stack.
+struct Walk {
+    number: usize,
+    /// Each word that the unwinder has read, by its address.
+    words: Vec<(u64, u64)>,
 }
 
 #[derive(Default)]
 pub struct Stacks {
     binaries: Vec<Binary>,
     by_path: HashMap<String, Option<usize>>,
-    spaces: HashMap<i32, AddressSpace>,
+    spaces: BTreeMap<i32, AddressSpace>,
     cache: Cache,
     /// The number of each stack of binaries and addresses in them.
     numbers: HashMap<Vec<Place>, usize>,
@@ -193,8 +202,8 @@ impl Stacks {
         Some(())
     }
 
-    /// The number of the stopped thread's stack.
-    pub fn capture(&mut self, task: &Task, info: &SyscallInfo) -> Option<usize> {
+    /// The number of the stopped thread's stack, whose first piece is `top`.
+    pub fn capture(&mut self, task: &Task, info: &SyscallInfo, top: Vec<u8>) -> Option<usize> {
         let has_code = |space: &AddressSpace| {
             let mut all = space.code.iter();
             all.any(|(range, _)| range.contains(&info.instruction))
@@ -207,17 +216,42 @@ impl Stacks {
             }
             self.spaces.insert(task.pid, space);
         }
-        let (space, words) = (&self.spaces[&task.pid], sys::registers(task.id).ok()?);
+        let (mut start, mut piece) = (info.stack, top);
+        let mut word_at = |address: u64| {
+            if address < start || address - start >= piece.len().saturating_sub(7) as u64 {
+                (start, piece) = (address, task.read_all(&[(address, PIECE)]));
+            }
+            piece[(address - start) as usize..]
+                .first_chunk()
+                .copied()
+                .map(u64::from_ne_bytes)
+        };
+        let (space, place) = (
+            self.spaces.get_mut(&task.pid)?,
+            (info.instruction, info.stack),
+        );
+        // On arm64 the first caller is in a register.
+        let known = space
+            .walks
+            .get(&place)
+            .filter(|_| cfg!(target_arch = "x86_64"));
+        if let Some(walk) = known.filter(|walk| {
+            walk.words
+                .iter()
+                .all(|&(address, word)| word_at(address) == Some(word))
+        }) {
+            return Some(walk.number);
+        }
+        let words = sys::registers(task.id).ok()?;
         let registers = match cfg!(target_arch = "aarch64") {
             true => Registers::new(words[30], info.stack, words[29]),
             false => Registers::new(info.instruction, info.stack, words[4]),
         };
-        let (mut start, mut piece) = (0, Vec::new());
+        let mut words = Vec::new();
         let mut read = |address: u64| {
-            if address < start || (address - start) / 8 >= piece.len() as u64 {
-                (start, piece) = (address, task.read_words(address, PIECE / 8));
-            }
-            piece.get((address - start) as usize / 8).copied().ok_or(())
+            word_at(address)
+                .inspect(|&word| words.push((address, word)))
+                .ok_or(())
         };
         let unwinder = &space.unwinder;
         let mut frames =
@@ -234,7 +268,9 @@ impl Stacks {
             })
             .collect();
         let next = self.numbers.len();
-        Some(*self.numbers.entry(stack).or_insert(next))
+        let number = *self.numbers.entry(stack).or_insert(next);
+        space.walks.insert(place, Walk { number, words });
+        Some(number)
     }
 
     /// The program's own innermost functions, for each stack by its number.

@@ -1,5 +1,6 @@
 //! Looking into a stopped thread: its memory, its descriptors and its paths.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::io::{IoSliceMut, Seek};
@@ -22,6 +23,8 @@ pub struct Task {
     pub pid: i32,
     pub program: String,
     pidfd: Option<OwnedFd>,
+    /// The last that was asked for, which the next call nearly always wants too.
+    link: RefCell<(i32, PathBuf)>,
 }
 
 pub struct OpenFile {
@@ -52,6 +55,7 @@ impl Task {
             pid,
             program: read_attribute(format!("/proc/{pid}/comm")).unwrap_or_default(),
             pidfd: pidfd.filter(|_| takes_descriptor),
+            link: RefCell::new((i32::MIN, PathBuf::new())),
         }
     }
 
@@ -91,7 +95,14 @@ impl Task {
 
     /// A path that leads to the descriptor's file, whatever its name is.
     pub fn link(&self, descriptor: i32) -> PathBuf {
-        format!("/proc/{}/fd/{descriptor}", self.id).into()
+        let mut last = self.link.borrow_mut();
+        if last.0 != descriptor {
+            *last = (
+                descriptor,
+                format!("/proc/{}/fd/{descriptor}", self.id).into(),
+            );
+        }
+        last.1.clone()
     }
 
     /// It opens nothing, since closing a file can start its writeback.
