@@ -142,6 +142,8 @@ TARGETS = [
     Target("wall", OURS, "runner", "quiet", 1),
     Target("icount", OURS, "unbatched", "deep", 10, "commands_a_doorbell"),
     Target("icount", "ublk", "ramdisk", "deep", 1.25),
+    Target("icount", "ublk", "loop", "deep", 1.1),
+    Target("icount", "ublk", "loop", "qd1", 1),
     Target("icount", "ublk", "libublk", "deep", 1),
     Target("icount", "nbd-4", "nbdkit", "deep", 1.25),
     Target("icount", "large", OURS, "deep", 1 / 1.05),

@@ -18,6 +18,7 @@ SUBJECTS: dict[str, tuple[disks.Maker, Daemon | None]] = {
     "tcmu-mem": (disks.ours(), Daemon()),
     "tcmu-mem, no daemon yet": (disks.ours(), None),
     "ublk": (disks.ours("--via", "ublk"), Daemon()),
+    "ramdisk": (disks.lio_ramdisk, None),
     "scsi_debug": (disks.scsi_debug, None),
     "brd": (disks.brd, None),
     "loop": (disks.loop, None),
@@ -71,3 +72,5 @@ def life(rig: Rig, plan: Plan) -> Iterator[Cost]:
         yield cost(plan, f"{name}: a whole life with {unpacked} MiB of files", time_unit(plan), totals[name])
     for name in list(SUBJECTS)[1:]:
         yield cost(plan, f"a whole life: {name} over tcmu-mem", "x", ratios(totals[name], totals["tcmu-mem"]))
+    for name, most in ("tcmu-mem", 1.3), ("ublk", 1.0):
+        yield cost(plan, f"a whole life: {name} over brd", "x", ratios(totals[name], totals["brd"]), most)

@@ -24,6 +24,7 @@ TOOLS = {
     "life": ["mkfs.ext4"],
     "power-cycle": ["mkfs.ext4", "dmsetup"],
     "server": ["nbdkit", "nbdcopy", "qemu-nbd"],
+    "trims": ["nbdkit", "nbdcopy"],
     "server-throttle": ["nbdkit", "nbdcopy"],
     "images": ["zstd"],
 }

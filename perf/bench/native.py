@@ -168,6 +168,10 @@ SERVER_JOBS = [
 ]
 
 
+def fio_over_nbd(host: Host, address: str) -> list[str]:
+    return ["fio", "--name=job", "--ioengine=nbd", f"--uri={address}", f"--size={host.size}"]
+
+
 def server(host: Host, plan: Plan) -> Iterator[Cost]:
     with ExitStack() as files:
         image = host.new_image(files)
@@ -179,12 +183,51 @@ def server(host: Host, plan: Plan) -> Iterator[Cost]:
                     run("nbdcopy", "--allocated", "--sparse=0", image, address)
                 words = [word.format(image=image, address=address) for word in job.options.split()]
                 if words[0] != "nbdcopy":
-                    words = ["fio", "--name=job", "--ioengine=nbd", f"--uri={address}", f"--size={host.size}", *words]
+                    words = [*fio_over_nbd(host, address), *words]
                 return timed(host, pid, lambda: run(*words))
 
             times = take_turns(plan, [OURS, "nbdkit", "qemu-nbd"], turn)
             in_server = {subject: [turn.server for turn in turns] for subject, turns in times.items()}
             yield from compared(plan, f"NBD server's CPU time, {job.name}", in_server, job.least)
+
+
+def trims(host: Host, plan: Plan) -> Iterator[Cost]:
+    """Where the time of small trims goes, and how much memory each server gives back for it."""
+
+    def field(file: str, name: str) -> float:
+        return next(float(line.split()[1]) for line in Path(file).read_text().splitlines() if line.startswith(name))
+
+    def held(subject: str, pid: int) -> float:
+        if subject != OURS:
+            return field(f"/proc/{pid}/status", "RssAnon:") / 1024
+        return sum(pool.stat().st_blocks for pool in host.scratch.glob("instance/store/*/pool")) * 512 / MIB
+
+    def collector(pid: int) -> float:
+        threads = (task for task in Path(f"/proc/{pid}/task").iterdir() if (task / "comm").read_text() == "collector\n")
+        return sum(int((task / "schedstat").read_text().split()[0]) for task in threads) / 1e6
+
+    job = next(job for job in SERVER_JOBS if "trim" in job.name)
+    freed: dict[str, list[float]] = {OURS: [], "nbdkit": []}
+    freeing: list[float] = []
+    with ExitStack() as files:
+        image = host.new_image(files)
+
+        def turn(undo: ExitStack, subject: str) -> Times:
+            pid, address = start_server(host, undo, subject)
+            run("nbdcopy", "--allocated", "--sparse=0", image, address)
+            before = held(subject, pid)
+            times = timed(host, pid, lambda: run(*fio_over_nbd(host, address), *job.options.split()))
+            freed[subject].append(before - held(subject, pid))
+            freeing.extend([collector(pid)] * (subject == OURS))
+            return times
+
+        times = {name: [one.server for one in turns] for name, turns in take_turns(plan, [*freed], turn).items()}
+    rest = [whole - part for whole, part in zip(times[OURS], freeing, strict=True)]
+    yield from compared(plan, "trims, CPU time", times, job.least)
+    yield cost(plan, "trims: the share of ours that gives pages back", "x", ratios(freeing, times[OURS]))
+    yield cost(plan, "trims: nbdkit over the rest of ours", "x", ratios(times["nbdkit"], rest))
+    for subject, values in freed.items():
+        yield cost(plan, f"trims: memory given back by {subject}", "MiB", values)
 
 
 def images(host: Host, plan: Plan) -> Iterator[Cost]:
@@ -212,5 +255,5 @@ def images(host: Host, plan: Plan) -> Iterator[Cost]:
             name = f"{verb} a {'zstd' if source == packed else 'raw'} image of {host.size // MIB} MiB"
             wall = {subject: [turn.wall for turn in turns] for subject, turns in times.items()}
             cpu = {subject: [turn.server + turn.commands for turn in turns] for subject, turns in times.items()}
-            yield from compared(plan, f"{name}, wall clock", wall, 0.9)
-            yield from compared(plan, f"{name}, CPU time", cpu, 0.9)
+            yield from compared(plan, f"{name}, wall clock", wall, 1 if verb == "save" else 0.9)
+            yield from compared(plan, f"{name}, CPU time", cpu, 1 if verb == "save" else 0.9)

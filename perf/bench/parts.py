@@ -23,6 +23,7 @@ COSTS: dict[str, tuple[Callable[[Rig, Plan], Iterator[Cost]], str]] = {
 }
 NATIVE: dict[str, Callable[[native.Host, Plan], Iterator[Cost]]] = {
     "server": native.server,
+    "trims": native.trims,
     "images": native.images,
     "server-throttle": throttle.server_throttle,
     "boot": boot.boot,
