@@ -295,7 +295,7 @@ pub struct DiskArgs {
     pub options: Options,
     #[command(flatten)]
     pub turned_off: TurnedOff,
-    /// Be the device that `modprobe scsi_debug PARAMETERS` gives; other flags win
+    /// Be the device that `modprobe scsi_debug PARAMETERS` gives; other flags win. `stand-ins --help` lists them
     #[arg(long, value_name = "PARAMETERS", value_parser = ScsiDebug::parse)]
     pub scsi_debug: Option<ScsiDebug>,
     /// How long commands wait for an absent daemon [default: 30s]

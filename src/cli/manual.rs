@@ -19,6 +19,29 @@ fn sections(help: &str) -> Roff {
     page
 }
 
+fn reference(text: &str) -> Roff {
+    let mut page = Roff::new();
+    for block in text.split("\n\n") {
+        let mut lines = block.lines().peekable();
+        if let Some(heading) = lines.next_if(|line| !line.starts_with(' ')) {
+            page.control(
+                "SH",
+                [heading.trim_end_matches(':').to_uppercase().as_str()],
+            );
+        }
+        let (definition, term): (Vec<_>, Vec<_>) =
+            lines.partition(|line| line.starts_with("      "));
+        page.control(if definition.is_empty() { "PP" } else { "TP" }, []);
+        page.text([roman(
+            Vec::from_iter(term.iter().map(|line| line.trim())).join(" "),
+        )]);
+        for line in definition {
+            page.text([roman(line.trim())]).control("br", []);
+        }
+    }
+    page
+}
+
 fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
     let mut shown = command
         .get_subcommands()
@@ -26,9 +49,13 @@ fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
     shown.try_for_each(|inner| write_pages(inner, folder))?;
     // The library would put all of it under the heading EXTRA.
     let ending = command.get_after_help().map(ToString::to_string);
-    let (man, mut page) = (Man::new(command.clone().after_help(None)), Vec::new());
+    let (man, mut page) = (
+        Man::new(command.clone().after_help(None).after_long_help(None)),
+        Vec::new(),
+    );
     man.render(&mut page)?;
     sections(&ending.unwrap_or_default()).to_writer(&mut page)?;
+    super::reference::of(command).map_or(Ok(()), |text| reference(text).to_writer(&mut page))?;
     std::fs::write(folder.join(man.get_filename()), page)
 }
 

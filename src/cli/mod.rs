@@ -12,6 +12,7 @@ mod log;
 mod manual;
 mod output;
 mod parser;
+mod reference;
 mod run;
 mod save;
 mod scsi_debug;

@@ -17,7 +17,7 @@ fn with_conventions(command: Command) -> Command {
         !has_json && !command.has_subcommands() && !TEXT_ONLY.contains(&command.get_name());
     let json = Arg::new("json").long("json").action(ArgAction::SetTrue);
     let vm = vm::flag(command.get_name());
-    command
+    super::reference::add_to_long_help(command)
         .args(vm)
         .mut_args(|arg| {
             let is_choice =

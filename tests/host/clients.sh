@@ -11,6 +11,12 @@ prepare_on_host() {
   go -C "$PREPARED/clients/go/example" mod vendor
   ln -s "$(go env GOROOT)/bin/go" "$PREPARED/go"
   ((LONG)) || return 0
+  mkdir -p "$PREPARED"/{target/dist,module}
+  cp "$PREPARED"/*.whl "$PREPARED/target/dist/"
+  (cd "$PREPARED" && PATH=$PREPARED/tools/bin:$PATH sh -ec "$(doc_block docs/folders.md Python)" && tools/bin/tcmu-mem --version)
+  cp "$PROJECT/clients/go/example/bbolt_test.go" "$PREPARED/module/"
+  sed '/tcmumem/d' "$PROJECT/clients/go/example/go.mod" >"$PREPARED/module/go.mod"
+  (cd "$PREPARED/module" && checkout=$PREPARED sh -ec "$(doc_block docs/folders.md Go | sed '$d'); go mod vendor")
   # It builds the last commit, in the quickest way.
   CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_TARGET_DIR=$PROJECT/target/from-git \
     url=file://$PROJECT PATH=$PREPARED/tools/bin:$PATH \
@@ -27,7 +33,7 @@ install_wheel() { # PACKAGE...
 }
 
 write_readme_test() {
-  doc_block README.md tcmu-mem 2 >test_readme.py
+  doc_block README.md tcmu-mem 3 >test_readme.py
   cat >>test_readme.py <<'END'
 import os
 def write_and_commit(folder):
@@ -85,9 +91,9 @@ test_the_go_module() {
 
 # marks: long
 test_bbolt_loses_commits_only_without_its_syncs() {
-  cd "$PREPARED/clients/go/example"
+  cd "$PREPARED/module"
   doc_block docs/folders.md 'bbolt under power cuts' | cmp - bbolt_test.go
-  go_test
+  CGO_ENABLED=0 PATH=$PREPARED:$PATH sh -ec "$(doc_block docs/folders.md Go | tail -n 1)"
   NOSYNC=1 assert_fails go_test
   assert_matches "$output" 'is lost|invalid database|panic:|fatal error|file size too small'
 }
@@ -96,4 +102,14 @@ test_the_static_program_needs_no_libc() {
   mkdir root
   tar --extract --strip-components 1 --directory root --file "$PREPARED"/tcmu-mem-*.tar.gz
   assert_matches "$(unshare --map-root-user --root root /tcmu-mem --version)" '^tcmu-mem [0-9]'
+}
+
+# marks: long
+test_the_guides_power_cut() {
+  local heading='Cut the power under a Python program'
+  install_wheel pytest
+  doc_block docs/guide.md "$heading" >test_save.py
+  assert_contains "$(run_doc_block docs/guide.md "$heading" 2)" '1 passed'
+  sed -i /fsync/d test_save.py
+  assert_refused '1 failed' run_doc_block docs/guide.md "$heading" 2
 }

@@ -105,7 +105,7 @@ test_a_panic_and_a_lack_of_memory_are_named() {
 }
 
 test_the_readmes_first_screen() {
-  capture tcmu-mem vm -- bash -ec "$(declare -f); run_doc_block README.md tcmu-mem"
+  capture tcmu-mem vm -- bash -ec "$(declare -f); run_doc_block README.md tcmu-mem; run_doc_block README.md tcmu-mem 2"
   assert_eq "$status" 0 "$output"
   assert_matches "$output" 'No data available.*FAILED: the check exited with 1'
 }

@@ -62,13 +62,12 @@ fn a_refusal_names_the_parameter() {
 
 #[test]
 fn any_number_is_taken_or_refused_by_name() {
-    let page = include_str!("../../../docs/scsi-debug.md");
-    let rows = page
-        .lines()
-        .filter_map(|row| row.strip_prefix("| `")?.split(" | ").next());
-    let names: Vec<_> = rows
-        .flat_map(|cell| cell.split(", "))
-        .map(|name| name.trim_matches('`'))
+    let reference = include_str!("../reference/stand-ins.txt");
+    let lines: Vec<_> = reference.lines().collect();
+    let names: Vec<_> = lines
+        .windows(2)
+        .filter(|pair| pair[1].starts_with("      ") && !pair[0].starts_with("      "))
+        .flat_map(|pair| pair[0].trim().split(", "))
         .collect();
     assert!(names.len() > 60);
     for name in names {

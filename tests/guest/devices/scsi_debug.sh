@@ -215,9 +215,9 @@ test_the_stand_ins_load_list_and_unload() {
   assert_refused 'another program' tcmu-mem stand-ins /usr/sbin
 }
 
-test_the_page_has_every_parameter() {
-  local name page
-  page=$(<"$PROJECT/docs/scsi-debug.md")
-  for name in $(modinfo --field parm scsi_debug | cut -d: -f1); do assert_matches "$page" $'\n'"\| [^|]*\`$name\`"; done
+test_the_reference_has_every_parameter() {
+  local name listed
+  listed=$(tcmu-mem stand-ins --help | grep -Ex ' +[a-z0-9_, ]+' | tr -d '\n' | tr , ' ')
+  for name in $(modinfo --field parm scsi_debug | cut -d: -f1); do assert_contains "$listed " " $name "; done
   assert_ne "$name" ''
 }

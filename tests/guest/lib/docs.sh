@@ -12,10 +12,23 @@ doc_block() { # PAGE HEADING [NUMBER]
 }
 
 # A command must fail if its comment says that it does, and succeed otherwise.
+run_as_documented() { # SCRIPT
+  sh -ec "$(sed -E 's/ +# fails.*/ \&\& exit 1 || [ $? = 1 ]/' <<<"$1")"
+}
+
 run_doc_block() { # PAGE HEADING [NUMBER]
   local block
   block=$(doc_block "$@")
-  sh -ec "$(sed -E 's/ +# fails.*/ \&\& exit 1 || [ $? = 1 ]/' <<<"$block")"
+  run_as_documented "$block"
+}
+
+# Runs all of a page's commands in one shell, and then SCRIPT.
+run_page() { # PAGE [SCRIPT]
+  local blocks
+  # shellcheck disable=SC2016 # fences
+  blocks=$(sed -n '/^```sh$/,/^```$/{/^```/!p}' "$PROJECT/$1")
+  assert_ne "$blocks" '' "the commands of $1"
+  run_as_documented "$blocks"$'\n'"${2:-}"
 }
 
 write_my_tests() { # SCRIPT

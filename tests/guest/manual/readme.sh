@@ -4,7 +4,7 @@
 # marks: ci one-cpu
 test_the_first_screen() {
   local shown
-  shown=$(run_doc_block README.md tcmu-mem 2>&1) || fail "$shown"
+  shown=$({ run_doc_block README.md tcmu-mem && run_doc_block README.md tcmu-mem 2; } 2>&1) || fail "$shown"
   assert_matches "$shown" 'No data available.*FAILED: the check exited with 1'
   assert_nothing_left
 }
