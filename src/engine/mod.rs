@@ -11,7 +11,7 @@ mod request;
 mod stats;
 mod storage;
 mod store;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "_fuzzing"))]
 pub mod testing;
 #[cfg(test)]
 mod tests;

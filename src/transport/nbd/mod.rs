@@ -7,7 +7,7 @@ mod handshake;
 mod listener;
 mod netlink;
 mod task;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "_fuzzing"))]
 pub mod testing;
 #[cfg(test)]
 mod tests;
