@@ -31,9 +31,11 @@ pub enum ErrorKind {
     Disconnected,
     /// The other end is of another release.
     Protocol,
+    /// The command has done its work on the disk, but the disk's filesystem does not mount.
+    NotMounted = 12,
     /// The machine has refused a step. A later release's kinds read as this one too.
     #[serde(other)]
-    System,
+    System = 11,
 }
 
 /// Why something was refused.

@@ -11,6 +11,8 @@ use super::output::{ReaderGone, shorten, warn};
 use crate::api::{Error, ErrorKind};
 
 const BAD_USAGE: u8 = 2;
+/// Unlike a refusal, it follows a change.
+const NOT_MOUNTED: u8 = 3;
 
 /// A mistake in the command line.
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +50,8 @@ pub fn exit_status(outcome: Result<ExitCode>) -> ExitCode {
             print_error(&error);
             if error.is::<BadUsage>() {
                 BAD_USAGE.into()
+            } else if Error::from_chain(&*error).kind == ErrorKind::NotMounted {
+                NOT_MOUNTED.into()
             } else {
                 ExitCode::FAILURE
             }

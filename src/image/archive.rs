@@ -70,7 +70,7 @@ pub struct Chooser<'a> {
 
 impl<'a> Chooser<'a> {
     pub fn new(name: &'a str, wanted: Option<&'a str>, warn: Warn, load: Load<'a>) -> Self {
-        let wanted = wanted.map(|wanted| Path::new(wanted.trim_start_matches("./")));
+        let wanted = wanted.map(Path::new);
         Chooser {
             name,
             wanted,
@@ -84,7 +84,12 @@ impl<'a> Chooser<'a> {
 
     /// Whether `offer` needs that file's bytes. If not, it has taken note of it.
     pub fn looks_at(&mut self, path: &Path) -> bool {
-        let is_wanted = self.wanted.is_none_or(|wanted| path.ends_with(wanted));
+        let is_wanted = self
+            .wanted
+            .is_none_or(|wanted| match wanted.starts_with(".") {
+                true => Path::new(".").join(path) == wanted,
+                false => path.ends_with(wanted),
+            });
         if !is_wanted && self.others.len() < MAX_OTHER_FILES {
             self.others.push(path.to_owned());
         }
@@ -115,7 +120,7 @@ impl<'a> Chooser<'a> {
             (Member::Image | Member::LikelyImage, Some((_, first, _))) => {
                 refuse!(
                     Invalid,
-                    "{name} has more than one image, {first:?} and {path:?}; choose one with `member`"
+                    "{name} has more than one image, {first:?} and {path:?}; choose one with `member`, as ./ and its whole path"
                 )
             }
             (Member::PossibleImage, _) => self.rival = Some(path.clone()),

@@ -20,6 +20,7 @@ mod zones;
 
 pub use draft::Draft;
 pub use frames::{can_send_from_file, lend_pool, send_from_file, send_ranges, widen};
+pub use recognise::looks_raw;
 pub use runs::{PIECE, for_each_run};
 pub use save::Output;
 pub use source::Image;

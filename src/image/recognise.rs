@@ -73,8 +73,8 @@ const SPECIAL: &[(usize, &[u8], Content)] = &[
     (0, b"[CloneCD]", Unreadable("the index of a CloneCD image", "ccd2iso on its .img file")),
     (0, b"MEDIA DESCRIPTOR", Unreadable("the index of an MDF image", "mdf2iso on its .mdf file")),
     (0, b"MComprHD", Unreadable("a CHD image", "chdman")),
-    (0, b"CISO", Unreadable("a compressed ISO", "maxcso --decompress")),
-    (0, b"ZISO", Unreadable("a compressed ISO", "maxcso --decompress")),
+    (0, b"CISO", Unreadable("a compressed ISO", "maxcso")),
+    (0, b"ZISO", Unreadable("a compressed ISO", "maxcso")),
     (0, b"IsZ!", Unreadable("an ISZ image", "isz2iso")),
     (0, b"DAA\0\0\0\0\0", Unreadable("a PowerISO image", "daa2iso")),
     (0, b"ECM\0", Unreadable("an ECM file", "unecm")),
@@ -150,6 +150,17 @@ pub fn recognise_end(footer: &[u8]) -> Content {
         | [.., 0, 0, 0, 0, b'N', b'E', b'R', b'O', _, _, _, _] => Unreadable("a Nero image", "iat"),
         _ => Image(Format::Raw),
     }
+}
+
+/// Whether a disk of this size, saved as it is, would load as it is.
+pub fn looks_raw(size: u64, read: impl Fn(u64, &mut [u8])) -> bool {
+    let (mut head, mut footer) = (
+        vec![0; size.min(HEAD_LEN as u64) as usize],
+        [0; VHD_FOOTER_LEN],
+    );
+    read(0, &mut head);
+    read(size.saturating_sub(VHD_FOOTER_LEN as u64), &mut footer);
+    [recognise(&head), recognise_end(&footer)] == [Image(Format::Raw); 2]
 }
 
 /// A warning if this descriptor is that of an ISO of more than `len` bytes.

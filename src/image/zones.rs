@@ -72,9 +72,13 @@ pub fn commit_with(image: Draft, zones: Option<SavedZones>) -> Result<()> {
     };
     let pointers = zones.map(draft).transpose()?;
     image.file.sync_all().with_context(|| image.failure())?;
-    if let Ok(Some(_)) = read(image.path()) {
+    let earlier = read(image.path()).ok().flatten().map(draft).transpose()?;
+    if earlier.is_some() {
         std::fs::remove_file(&path).with_context(|| image.failure())?;
     }
-    image.commit()?;
+    // The earlier image stays if this fails, and gets its pointers back.
+    image
+        .commit()
+        .inspect_err(|_| drop(earlier.map(Draft::commit)))?;
     pointers.map_or(Ok(()), Draft::commit)
 }

@@ -292,6 +292,8 @@ test_member_chooses_among_the_images_of_an_archive() {
     assert_loads padded --from "$archive" --member ./boot/a.img
     assert_loads 'b ü.img' --from "$archive" --member 'b ü.img'
   done
+  cp 'b ü.img' a.img && tar -cf twice.tar boot/a.img a.img
+  assert_loads a.img --from twice.tar --member ./a.img
   assert_refused 'leave --member out' "${create[@]}" --from image --member a.img
 
   assert_refused 'cut short' "${create[@]}" --from <(head -c -100 one.zip)
@@ -310,10 +312,10 @@ test_write_pointers_go_beside_the_image() {
   repeat_byte 07 4K >first && truncate -s 4M first
   assert_contains "$(tcmu-mem create guessed "${zoned[@]}" --from first 2>&1)" 'pointers are guessed'
   tcmu-mem save guessed first
-  assert_eq "$(pointers first)" '[[0,4096,false]]'
+  assert_eq "$(pointers first)" '[[0,4096,false,4096]]'
 
   # Zones that end in zeros, and one that was finished.
-  jq '.zones.written = [[0,8192,false],[1,524288,false],[3,512,true]]' first.zones >edited && mv edited first.zones
+  jq '.zones.written = [[0,8192,false,4096],[1,524288,false,0],[3,512,true,0]]' first.zones >edited && mv edited first.zones
   assert_eq "$(tcmu-mem create d "${zoned[@]}" --from first 2>&1)" ''
   for name in again.raw again.qcow2.gz; do
     assert_eq "$(tcmu-mem save d $name 2>&1 && tcmu-mem create $name "${zoned[@]}" --from $name 2>&1)" ''
@@ -323,6 +325,9 @@ test_write_pointers_go_beside_the_image() {
   assert_contains "$(tcmu-mem save d - 2>&1 >/dev/null)" 'will be guessed'
   assert_contains "$(tcmu-mem create other --paths 0 --zoned 2M --from last 2>&1)" 'saved with --zoned 1M --zone-capacity 512K'
   assert_contains "$(tcmu-mem create plain --paths 0 --from last 2>&1)" 'this disk has no zones'
+  truncate -s 4M emptied && cp last.zones emptied.zones
+  assert_contains "$(tcmu-mem create emptied "${zoned[@]}" --from emptied 2>&1)" 'zone 0 has changed'
+  assert_refused 'whole zones' tcmu-mem create short "${zoned[@]}" --size 3584K
   printf new | dd of=last bs=1M seek=2 conv=notrunc status=none
   assert_contains "$(tcmu-mem create changed "${zoned[@]}" --from last 2>&1)" 'zone 2 has changed'
   printf new | dd of=last bs=1K seek=600 conv=notrunc status=none
@@ -332,4 +337,6 @@ test_write_pointers_go_beside_the_image() {
 
   tcmu-mem create large --size 1M --block-size 4096 --paths 0
   assert_contains "$(tcmu-mem save large last 2>&1)" 'load it with --block-size 4096'
+  gzip <first | tcmu-mem create packed --paths 0 --format raw --from -
+  assert_contains "$(tcmu-mem save packed last 2>&1)" 'load the raw file with --format raw'
 }

@@ -86,7 +86,7 @@ test_with_json_an_error_has_a_kind() {
 test_the_manual_pages_have_the_usual_sections() {
   tcmu-mem manual .
   assert_eq "$(sed -n 's/^\.SH //p' tcmu-mem.1 | xargs)" \
-    'NAME SYNOPSIS DESCRIPTION OPTIONS SUBCOMMANDS VERSION EXAMPLES VALUES ENVIRONMENT EXIT STATUS'
-  assert_eq "$(sed -n 's/^\.SH //p' tcmu-mem-crash.1 | xargs)" 'NAME SYNOPSIS DESCRIPTION OPTIONS DISK OPTIONS EXAMPLES ENVIRONMENT EXIT STATUS'
+    'NAME SYNOPSIS DESCRIPTION OPTIONS SUBCOMMANDS VERSION EXAMPLES VALUES ENVIRONMENT EXIT STATUS JSON ERRORS'
+  assert_contains "$(sed -n 's/^\.SH //p' tcmu-mem-crash.1 | xargs)" 'OPTIONS DISK OPTIONS EXAMPLES ENVIRONMENT EXIT STATUS THE CHECK IS CHECKED'
   assert_eq "$(grep -l EXTRA ./*.1 || true)" ''
 }

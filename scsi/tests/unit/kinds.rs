@@ -174,7 +174,7 @@ fn each_media_event_is_told_once_and_leaves_the_attention() {
     rig.unit.request_eject();
     assert_eq!([event(&mut rig), event(&mut rig)], [[1, 2], [0, 2]]);
     rig.send(EJECT, &[]).unwrap();
-    assert_eq!([event(&mut rig), event(&mut rig)], [[3, 0], [0, 0]]);
+    assert_eq!([event(&mut rig), event(&mut rig)], [[3, 1], [0, 1]]);
     assert_eq!(rig.ask("46 00 0000 000000 0008 00").unwrap()[6..], [0, 0]);
     rig.unit.set_tray(Tray::default());
     rig.unit.raise(Attention::MediumChanged);

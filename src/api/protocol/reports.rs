@@ -132,8 +132,9 @@ pub struct SavedZones {
     pub zone_size: u64,
     pub zone_capacity: u64,
     pub conventional_zones: u64,
-    /// For each zone that is not empty: its number, the bytes written, and whether it was finished before it was filled.
-    pub written: Vec<(u64, u64, bool)>,
+    /// For each zone that is not empty: its number, the bytes written, whether it was finished before it was filled,
+    /// and the bytes up to its last block that is not zeros, which tie the pointers to their image.
+    pub written: Vec<(u64, u64, bool, u64)>,
 }
 
 /// Microseconds from the start of a command's batch to its doorbell, or for a held command to its release.

@@ -53,6 +53,7 @@ const VERSION_3: &[&str] = &[
 
 const VERSION_4: &[&str] = &[
     r#"{"OfLog":{"Details":{"name":"d"}}}"#,
+    r#"{"SaveFromPool":{"name":"d","tag":null}}"#,
     r#"{"Throttle":{"name":"d","change":{"figures":{"like":"hdd","iops":null,"bandwidth":null,"latency":null,"latency_seed":null},"on":null,"off":false}}}"#,
     r#"{"PowerCycle":{"disks":[["d",null]],"how":{"keep":"none","seed":0,"kill":false}}}"#,
     r#"{"Create":{"name":"d","size":null,"block_size":null,"timeout_seconds":null,"options":{"physical":null,"limit":null,"serial":null,"vendor":null,"product":null,"read_only":false,"rotational":false,"allow_erase":false,"from":null,"cache":null,"origin":null},"turned_off":["rotational"],"contents":{"Clone":{"name":"e","tag":null}},"way":"Loop","paths":1,"faults":[],"owned":false}}"#,

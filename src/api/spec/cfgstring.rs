@@ -164,7 +164,7 @@ mod tests {
         };
         let every_key = "rev=1%20;lowest-aligned=7;io-min=4K;io-opt=none;max-transfer=4608;\
             discard=unmap+write-same-10;dg=1M;da=512;dm=1G;dz=no;wm=33553920;removable;ie;type=cdrom;\
-            zoned=8M;zone-conventional=2;zone-max-open=3;alua;multi-lun;record";
+            zoned=8M;zp=6M;zone-conventional=2;zone-max-open=3;alua;multi-lun;record";
         let kinds = Options {
             vendor: Some(String::new()),
             ..Options::from_cfgstring(every_key).unwrap()

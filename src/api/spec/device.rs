@@ -246,6 +246,13 @@ impl DeviceOptions {
             Invalid,
             "that makes {zones} zones, and the most is {MAX_ZONES}; give larger zones"
         );
+        // Linux takes the last zone to be as long as the others, and then rejects the disk.
+        require!(
+            self.short_zone_capacity().is_none() || size.is_multiple_of(zone),
+            Invalid,
+            "a disk with `zone-capacity` is whole zones; give a size that is a multiple of {}",
+            human_size(zone)
+        );
         require!(
             size.is_multiple_of(physical.into()),
             Invalid,

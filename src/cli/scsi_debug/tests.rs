@@ -74,7 +74,7 @@ fn any_number_is_taken_or_refused_by_name() {
         for rest in [
             "",
             "zbc=managed",
-            "sector_size=4096 lbpu=1 num_parts=4 opts=2 dev_size_mb=1",
+            "sector_size=4096 lbpu=1 opts=2 dev_size_mb=1",
         ] {
             for value in ["0", "1", "2", "65535", "4294967295", "-4294967295"] {
                 let refusal = spec_of(&format!("{rest} {name}={value}")).err();
@@ -135,8 +135,11 @@ fn every_nth_makes_a_rule_for_each_bit() {
     };
     assert_eq!(
         rules("every_nth=5 opts=0x104"),
-        ["hang --every 5", "short --every 5"]
+        ["hang --on any --every 5", "short --on read --every 5"]
     );
-    assert_eq!(rules("every_nth=-3 opts=0x8000"), ["busy --after 2"]);
+    assert_eq!(
+        rules("every_nth=-3 opts=0x8000"),
+        ["busy --on any --after 2"]
+    );
     assert!(rules("opts=4").is_empty());
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use scsi::Attention;
 
 use crate::api::{Connection, Frame, LoadStep, SaveHeader, TraceHeader, pack_trace, refuse};
@@ -14,9 +14,11 @@ use crate::daemon::disks::stale::{self, Reach};
 use crate::daemon::state::entry::Entry;
 use crate::engine::{Disk, Frozen, Phase, Trace, new_id};
 use crate::host::lio::Export;
-use crate::host::{BlockDevice, Process, Step, Usage};
-use crate::image::{PIECE, can_send_from_file, lend_pool, send_from_file, send_ranges, widen};
-use crate::transport::tcmu::identity;
+use crate::host::{BlockDevice, Process, Usage};
+use crate::image::{
+    PIECE, can_send_from_file, lend_pool, looks_raw, send_from_file, send_ranges, widen,
+};
+use crate::transport::tcmu::{identity, shown_serial};
 
 const TRACE_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -81,13 +83,11 @@ pub fn rollback(
             "the disk is off, so its folder is not mounted until 'tcmu-mem power-on'".to_owned(),
         );
     }
-    let mounted = client
+    client
         .filter(|_| entry.disk.state().outage().is_none())
-        .map(|client| folders::take_steps(entry, client, &[Step::Mount]));
-    mounted
-        .transpose()
-        .map(drop)
-        .context("the disk is rolled back, but its filesystem does not mount")
+        .map_or(Ok(()), |client| {
+            folders::mount_again(entry, client, "is rolled back")
+        })
 }
 
 fn roll_back_unmounted(
@@ -135,11 +135,9 @@ pub fn power_on(
         );
     }
     restore_power(connection, entry)?;
-    let mounted = client.map(|client| folders::take_steps(entry, client, &[Step::Mount]));
-    mounted
-        .transpose()
-        .map(drop)
-        .context("the power is on, but the disk's filesystem does not mount")
+    client.map_or(Ok(()), |client| {
+        folders::mount_again(entry, client, "has its power back")
+    })
 }
 
 /// The caller has the disk's lock.
@@ -177,6 +175,11 @@ pub fn save(
     let frozen = disk.freeze(tag)?;
     let (header, size) = (save_header(connection, &disk, &frozen), frozen.size);
     drop(disk);
+    if !looks_raw(size, |offset, bytes| frozen.read(offset, bytes)) {
+        let warning = "the disk holds an archive or an image, which a load would unpack or refuse; \
+            load the raw file with `format=raw`, or save as .qcow2";
+        connection.warn(warning.to_owned());
+    }
     connection.reply(Ok(header))?;
     widen(connection);
     if lends_pool {
@@ -233,7 +236,7 @@ pub fn export(connection: &mut Connection, disk: Arc<Disk>, tag: Option<&str>) -
 pub fn trace(connection: &mut Connection, entry: &Entry, duration: Duration) -> Result<()> {
     let (disk, config) = (&entry.disk, entry.disk.config());
     let header = TraceHeader {
-        serial: identity(&config, entry.backstore().as_ref()).serial,
+        serial: shown_serial(&config, &identity(&config, entry.backstore().as_ref())),
         throttle: config.options.throttle.words(),
         name: config.name,
         size: config.size,

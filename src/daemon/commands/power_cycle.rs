@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::data;
 use crate::api::{Connection, Cut, PowerCycle, refuse, require};
-use crate::daemon::disks::folders::take_steps;
+use crate::daemon::disks::folders::{mount_again, take_steps};
 use crate::daemon::state::entry::Entry;
 use crate::engine::Disk;
 use crate::host::lio::Export;
@@ -75,13 +75,7 @@ pub fn power_cycle(
     // One that does not mount must not keep the others from it.
     let restart = |entry: &Arc<Entry>| {
         data::restore_power(connection, entry)?;
-        let is_kept = || {
-            format!(
-                "the filesystem of {:?} does not mount after the cut, and the disk is kept",
-                entry.disk.name()
-            )
-        };
-        take_steps(entry, client, &[Step::Mount]).with_context(is_kept)
+        mount_again(entry, client, "is kept as the cut left it")
     };
     entries.iter().map(restart).fold(Ok(()), Result::and)
 }

@@ -28,6 +28,18 @@ pub fn take_steps(entry: &Entry, client: Process, steps: &[Step]) -> Result<()> 
     take_steps_or(entry, client, steps, ", or add `kill`")
 }
 
+/// The last step of a command that has changed the disk, as `done` says.
+pub fn mount_again(entry: &Entry, client: Process, done: &str) -> Result<()> {
+    take_steps(entry, client, &[Step::Mount]).map_err(|cause| {
+        let name = entry.disk.name();
+        error!(
+            NotMounted,
+            "{name:?} {done}, but its filesystem does not mount: {cause:#}"
+        )
+        .into()
+    })
+}
+
 fn take_steps_or(entry: &Entry, client: Process, steps: &[Step], remedy: &str) -> Result<()> {
     let Some(mut mount) = entry.disk.metadata().mount else {
         return Ok(());

@@ -6,7 +6,9 @@ use scsi::{Attention, StoreError};
 
 use super::{Disk, State};
 use crate::api::limits::{MAX_SIZE, MAX_SNAPSHOTS};
-use crate::api::{Error, Result, SnapshotReport, error, human_size, human_sizes, require};
+use crate::api::{
+    Error, Result, SavedZones, SnapshotReport, error, human_size, human_sizes, require,
+};
 use crate::engine::metadata::{Metadata, Phase};
 use crate::engine::store::{Frozen, Shortage, Survey, explain};
 use crate::engine::zones::Zones;
@@ -105,10 +107,17 @@ _ => explain(error),
                 config.size = config.options.capacity(size, config.block_size)?;
             }
             let saved = state.runtime.saved_zones.take();
-let warning = match Zones::of(&config, &state.volume) {
-Some(zones) => zones.load(&mut state.volume, image_len, saved.as_ref(), config.block_size.into())?,
-None => saved.map(|saved| format!("the image is of a zoned disk, and this disk has no zones; to have them, give {}", saved.options())),
-};
+            let zoneless = |saved: SavedZones| {
+                let options = saved.options();
+                format!("the image is of a zoned disk, but this disk has no zones; give {options}")
+            };
+            let warning = match Zones::of(&config, &state.volume) {
+                Some(zones) => {
+                    let block = config.block_size.into();
+                    zones.load(&mut state.volume, image_len, saved.as_ref(), block)?
+                }
+                None => saved.map(zoneless),
+            };
             if config.options.is_volatile() {
                 state.volume.flush();
             }
@@ -116,7 +125,8 @@ None => saved.map(|saved| format!("the image is of a zoned disk, and this disk h
                 state.volume.restart_log();
             }
             state.edit(|metadata| (metadata.config, metadata.phase) = (config, Phase::Ready))?;
-            state.reload_zones(None); Ok(warning)
+            state.reload_zones(None);
+            Ok(warning)
         })
     }
 

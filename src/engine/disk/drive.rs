@@ -90,17 +90,23 @@ impl Disk {
                 "an initiator has locked the medium of {name:?}; close its device or unlock it, or add `force`"
             );
             let (volatile, locked) = (state.config().options.is_volatile(), tray.locked && !force);
-state.check_can_edit()?;
-if volatile { state.volume.flush(); }
-state.fail_held();
-state.runtime.eject_requested = false;
-state.edit_regardless(|metadata| {
-metadata.tray = Tray { ejected: true, locked };
-// Linux would pull the disc in from an open tray at the next open.
-metadata.scsi_settings = scsi::Settings::from_bits(metadata.scsi_settings).with_tray_closed().to_bits();
-});
-Ok(())
-})
+            state.check_can_edit()?;
+            if volatile {
+                state.volume.flush();
+            }
+            state.fail_held();
+            state.runtime.eject_requested = false;
+            // Linux would pull the disc in from an open tray at the next open.
+            let settings = scsi::Settings::from_bits(state.metadata().scsi_settings);
+            state.edit_regardless(|metadata| {
+                metadata.tray = Tray {
+                    ejected: true,
+                    locked,
+                };
+                metadata.scsi_settings = settings.with_tray_closed().to_bits();
+            });
+            Ok(())
+        })
     }
 
     /// Puts back the medium that it had.

@@ -69,7 +69,13 @@ impl Disk {
 
     /// None unless the disk is zoned.
     pub fn zones_at(&self, instant: &Frozen) -> Option<SavedZones> {
-        Some(self.state().zones.as_ref()?.save(instant))
+        let state = self.state();
+        Some(
+            state
+                .zones
+                .as_ref()?
+                .save(instant, state.config().block_size.into()),
+        )
     }
 
     /// For `finish_loading`.

@@ -5,17 +5,17 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-
 use std::time::{Duration, Instant};
+
+use rangemap::RangeSet;
+use scsi::{Defects, MAX_DEFECTS};
 
 use super::runs::Runs;
 use crate::api::limits::MAX_RULES;
-use crate::api::{Blocks, Cut, Fault, Result, Rule, RuleReport, error, require};
+use crate::api::{Blocks, Cut, Fault, On, Result, Rule, RuleReport, error, require};
 use crate::engine::clock::uptime;
 
-use crate::api::On;
-use rangemap::RangeSet;
-use scsi::{Defects, MAX_DEFECTS};
+const MEDIUM_ERROR: u8 = 0x3;
 
 /// The counter of writes and flushes since a power cut was armed. Each rule has two after it.
 pub(super) const ARMED_COUNTER: usize = 0;
@@ -200,7 +200,12 @@ impl Faults {
             .iter()
             .filter(|active| !active.has_ended(Instant::now()))
         {
-            let Some((runs, all)) = active.bad_blocks().zip(active.rule.scope().lba) else {
+            let is_of_the_medium = matches!(
+                active.rule.fault(),
+                Fault::BadSector | Fault::Error(Some([MEDIUM_ERROR, ..]))
+            );
+            let blocks = active.blocks.as_ref().filter(|_| is_of_the_medium);
+            let Some((runs, all)) = blocks.zip(active.rule.scope().lba) else {
                 continue;
             };
             let ((seen, hits), scope) = (active.counters(counters), active.rule.scope());

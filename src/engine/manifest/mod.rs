@@ -139,7 +139,11 @@ impl Manifest {
             },
             nbd_listeners: Vec::new(),
             endpoints: endpoints.collect(),
-mount: metadata.mount.as_ref().map(|mount| convert!(mount => format::Mount { options, point, namespace;; fs: mount.fs.into(), made: mount.made.map(|id| id.0) })),
+            mount: metadata.mount.as_ref().map(|mount| {
+                convert!(mount => format::Mount {
+                    options, point, namespace;; fs: mount.fs.into(), made: mount.made.map(|id| id.0)
+                })
+            }),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use scsi::Extent;
 use scsi::ZoneCondition::Full;
 
 use super::Zones;
@@ -10,12 +11,15 @@ use crate::api::{Result, SavedZones, require};
 use crate::engine::store::{Frozen, Volume, explain};
 
 impl Zones {
-    pub fn save(&self, instant: &Frozen) -> SavedZones {
+    pub fn save(&self, instant: &Frozen, block: u64) -> SavedZones {
+        let extent = |offset, len| instant.extent(offset, len);
+        let read = |offset, bytes: &mut [u8]| instant.read(offset, bytes);
         let saved = |(index, Entry { condition, written })| {
             (
                 index,
                 written,
                 condition == Full && self.at_rest(index, written).condition != Full,
+                self.data_len(index, block, extent, read),
             )
         };
         SavedZones {
@@ -30,11 +34,17 @@ impl Zones {
     }
 
     /// The bytes up to the end of the zone's last block that is not zeros.
-    fn data_len(&self, volume: &Volume, index: u64, block: u64) -> u64 {
+    fn data_len(
+        &self,
+        index: u64,
+        block: u64,
+        extent: impl Fn(u64, u64) -> Extent,
+        read: impl Fn(u64, &mut [u8]),
+    ) -> u64 {
         let (zone, mut bytes) = (self.bytes(index), vec![0; block as usize]);
         let (mut offset, mut end) = (zone.start, zone.start);
         while offset < zone.end {
-            let extent = volume.extent(offset, zone.end - offset);
+            let extent = extent(offset, zone.end - offset);
             offset += extent.len;
             end = if extent.mapped {
                 offset.next_multiple_of(block)
@@ -43,7 +53,7 @@ impl Zones {
             };
         }
         while end > zone.start {
-            volume.read(end - block, &mut bytes);
+            read(end - block, &mut bytes);
             if bytes.iter().any(|&byte| byte != 0) {
                 break;
             }
@@ -68,7 +78,8 @@ impl Zones {
             return Err(format!("the image was saved with {}", saved.options()));
         }
         let mut entries = BTreeMap::new();
-        for &(index, written, is_finished) in &saved.written {
+        let changed = |index| format!("zone {index} has changed since the pointers were saved");
+        for &(index, written, is_finished, data_len) in &saved.written {
             if !(self.conventional..self.count()).contains(&index)
                 || written > self.writable(index).end - self.writable(index).start
                 || !written.is_multiple_of(block)
@@ -76,6 +87,9 @@ impl Zones {
                 return Err(format!(
                     "the saved pointer of zone {index} does not fit this disk"
                 ));
+            }
+            if data.get(&index).copied().unwrap_or(0) != data_len {
+                return Err(changed(index));
             }
             let finished = Entry {
                 condition: Full,
@@ -94,9 +108,7 @@ impl Zones {
             .iter()
             .find(|&(index, &len)| len > entries.get(index).map_or(0, |entry| entry.written))
         {
-            Some((index, _)) => Err(format!(
-                "zone {index} has changed since the pointers were saved"
-            )),
+            Some((&index, _)) => Err(changed(index)),
             None => Ok(entries),
         }
     }
@@ -109,9 +121,15 @@ impl Zones {
         saved: Option<&SavedZones>,
         block: u64,
     ) -> Result<Option<String>> {
+        // A clone has its parent's.
+        if len == 0 {
+            return Ok(None);
+        }
+        let extent = |offset, len| volume.extent(offset, len);
+        let read = |offset, bytes: &mut [u8]| volume.read(offset, bytes);
         let zones = self.with_data(volume).into_iter();
         let data: BTreeMap<_, _> = zones
-            .map(|index| (index, self.data_len(volume, index, block)))
+            .map(|index| (index, self.data_len(index, block, extent, read)))
             .collect();
         for (index, &len) in &data {
             require!(

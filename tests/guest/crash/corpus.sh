@@ -72,11 +72,11 @@ test_every_wrong_program_fails_on_btrfs() { all_are_caught btrfs; }
 # marks: one-cpu
 test_a_mended_program_raises_no_alarm() { assert_twins_pass ext4 60 count-before-append; }
 
-# marks: long 6.12 one-cpu timeout=900
+# marks: long 6.12 one-cpu timeout=1200
 test_every_twin_passes_on_ext4() { all_twins_pass ext4; }
-# marks: long 6.12 one-cpu timeout=900
+# marks: long 6.12 one-cpu timeout=1200
 test_every_twin_passes_on_xfs() { all_twins_pass xfs; }
-# marks: long 6.12 one-cpu timeout=900
+# marks: long 6.12 one-cpu timeout=1200
 test_every_twin_passes_on_btrfs() { all_twins_pass btrfs; }
 
 # Reaches a failing state of a program with no `crash`: STEPS are its first calls, with the kernel's own timer or

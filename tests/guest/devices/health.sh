@@ -63,6 +63,9 @@ test_smart_shows_what_the_faults_have_done() {
   capture smartctl --xall "$disk"
   assert_eq "$status" 128 'errors in its self-test log'
   assert_matches "$output" 'endurance indicator: 93%.*2 Pending Defects.* 0x65 .*Failed in second segment +- +40000 +101 '
+  tcmu-mem fault add d error --on read --lba 50 --sense 03/11/00
+  smartctl -t long "$disk"
+  assert_matches "$(smartctl -l selftest "$disk" || true)" 'Failed in second segment +- +40000 +50 '
 
   tcmu-mem fault clear d
   tcmu-mem health d --reset

@@ -197,6 +197,7 @@ test_the_stand_ins_load_list_and_unload() {
 
   modprobe scsi-debug dev_size_mb=1 vpd_use_hostno=0
   assert_matches "$(sg_inq /dev/sda)" 'serial number: 2000$'
+  assert_refused 'dif=1' modprobe scsi_debug dif=1
   assert_refused 'in use' modprobe scsi_debug dev_size_mb=2 3</dev/sda
   modprobe -b scsi_debug dev_size_mb=9 'inq_vendor=a $b'
   modprobe -b scsi_debug dev_size_mb=9 'inq_vendor=a $b' 3</dev/sda

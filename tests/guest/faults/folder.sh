@@ -71,7 +71,10 @@ test_a_filesystem_that_does_not_mount_keeps_its_disk() {
 
   tcmu-mem fault add d error --on read --lba 0
   assert_refused 'the kernel says: ' tcmu-mem power-cycle d
-  assert_contains "$output" 'EXT4-fs'
+  assert_matches "$status $output" '^3 .*EXT4-fs'
+  tcmu-mem snapshot d@cut
+  capture tcmu-mem rollback d@cut --json
+  assert_matches "$status $output" '^3 .*not-mounted.*is rolled back'
   tcmu-mem fault clear d
   tcmu-mem power-cycle d
   [[ -d $folder/lost+found ]]
