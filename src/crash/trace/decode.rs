@@ -52,15 +52,16 @@ pub struct Entered {
 }
 
 impl Entered {
-    /// Returns so many bytes at an address. A short write's bytes come along, which saves a system call at its end.
-    pub fn read_ahead(&mut self, task: &Task, address: u64, len: u64) -> Vec<u8> {
-        let &[buffer @ (_, 1..=MOST_READ_AHEAD)] = &self.buffers[..] else {
-            return task.read_all(&[(address, len)]);
+    /// Fills `top` from an address, as far as it can. A short write's bytes come along, which saves a system call at its end.
+    pub fn read_ahead<'a>(&mut self, task: &Task, address: u64, top: &'a mut [u8]) -> &'a [u8] {
+        let (buffer, len) = match self.buffers[..] {
+            [(buffer, len @ ..=MOST_READ_AHEAD)] => (buffer, len as usize),
+            _ => (0, 0),
         };
-        let mut bytes = task.read_all(&[buffer, (address, len)]);
-        let rest = bytes.split_off(bytes.len().min(buffer.1 as usize));
-        self.early = bytes;
-        rest
+        self.early.resize(len, 0);
+        let read = task.read_pair([(buffer, &mut self.early), (address, top)]);
+        self.early.truncate(read);
+        &top[..read.saturating_sub(len)]
     }
 }
 
@@ -281,10 +282,11 @@ impl Decoder {
                         left -= *len;
                     }
                     self.kept_bytes += *length;
-                    let read = match entered.early.get(..*length as usize) {
-                        Some(early) => early.to_vec(),
-                        None => task.read_all(&entered.buffers),
-                    };
+                    let mut read = std::mem::take(&mut entered.early);
+                    read.truncate(*length as usize);
+                    if (read.len() as u64) < *length {
+                        read = task.read_all(&entered.buffers);
+                    }
                     *bytes = Some(read).filter(|read| read.len() as u64 == *length);
                 }
             }

@@ -217,7 +217,8 @@ impl Tracer {
             self.printing.insert(id);
             return None;
         };
-        let top = entered.read_ahead(task, info.stack, stacks::PIECE);
+        let top = &mut [0; stacks::PIECE as usize];
+        let top = entered.read_ahead(task, info.stack, top);
         entered.call.stack = self.stacks.capture(task, &info, top);
         self.under_way.insert(id, entered);
         Some(Event::Entering)

@@ -1,5 +1,6 @@
 //! The functions and lines from which a call was made.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
@@ -203,7 +204,7 @@ impl Stacks {
     }
 
     /// The number of the stopped thread's stack, whose first piece is `top`.
-    pub fn capture(&mut self, task: &Task, info: &SyscallInfo, top: Vec<u8>) -> Option<usize> {
+    pub fn capture(&mut self, task: &Task, info: &SyscallInfo, top: &[u8]) -> Option<usize> {
         let has_code = |space: &AddressSpace| {
             let mut all = space.code.iter();
             all.any(|(range, _)| range.contains(&info.instruction))
@@ -216,10 +217,10 @@ impl Stacks {
             }
             self.spaces.insert(task.pid, space);
         }
-        let (mut start, mut piece) = (info.stack, top);
+        let (mut start, mut piece) = (info.stack, Cow::Borrowed(top));
         let mut word_at = |address: u64| {
             if address < start || address - start >= piece.len().saturating_sub(7) as u64 {
-                (start, piece) = (address, task.read_all(&[(address, PIECE)]));
+                (start, piece) = (address, task.read_all(&[(address, PIECE)]).into());
             }
             piece[(address - start) as usize..]
                 .first_chunk()

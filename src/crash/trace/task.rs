@@ -73,6 +73,16 @@ impl Task {
         bytes
     }
 
+    /// Fills each buffer from its address, and returns how many bytes it could read.
+    pub fn read_pair(&self, pair: [(u64, &mut [u8]); 2]) -> usize {
+        let remote = pair.each_ref().map(|(base, bytes)| RemoteIoVec {
+            base: *base as usize,
+            len: bytes.len(),
+        });
+        let mut local = pair.map(|(_, bytes)| IoSliceMut::new(bytes));
+        process_vm_readv(Pid::from_raw(self.id), &mut local, &remote).unwrap_or(0)
+    }
+
     pub fn read_words(&self, address: u64, count: u64) -> Vec<u64> {
         let bytes = self.read_all(&[(address, 8 * count)]);
         let (words, _) = bytes.as_chunks();

@@ -190,9 +190,7 @@ fn remove_released(daemon: &Daemon, entry: &Entry, all: &[Export]) -> Result<()>
         .iter()
         .rev()
         .try_for_each(|path| entry.remove_direct_path(path))?;
-    let exports = entry.exports(all);
-    exports.iter().try_for_each(Export::unlink)?;
-    let remove_targets = || exports.iter().try_for_each(Export::remove_unlinked);
+    entry.exports(all).iter().try_for_each(Export::remove)?;
     let served = entry
         .backstores()
         .into_iter()
@@ -202,23 +200,9 @@ fn remove_released(daemon: &Daemon, entry: &Entry, all: &[Export]) -> Result<()>
     if folders.is_empty() || entry.disk.config().options.device.has_backstore_per_path() {
         folders.extend(lio::backstore::labelled_with(&entry.disk.id));
     }
-    // Each of these removals mostly waits in the kernel, so they wait together.
-    std::thread::scope(|scope| {
-        let beside = (!exports.is_empty())
-            .then(|| {
-                std::thread::Builder::new()
-                    .spawn_scoped(scope, remove_targets)
-                    .ok()
-            })
-            .flatten();
-        let deleted = folders
-            .iter()
-            .try_for_each(|folder| lio::backstore::delete(folder));
-        beside
-            .and_then(|thread| thread.join().ok())
-            .unwrap_or_else(remove_targets)
-            .and(deleted)
-    })?;
+    folders
+        .iter()
+        .try_for_each(|folder| lio::backstore::delete(folder))?;
     erase(daemon, entry)
 }
 

@@ -182,11 +182,6 @@ impl Export {
 
     /// Removes the LUN, and the target if it is one of ours that has no other.
     pub fn remove(&self) -> Result<()> {
-        self.unlink().and_then(|()| self.remove_unlinked())
-    }
-
-    /// The first half of `remove`, after which the backstore is free.
-    pub fn unlink(&self) -> Result<()> {
         let folder = self.lun_folder();
         for mapped in entries(self.group.join("acls"))
             .iter()
@@ -198,11 +193,9 @@ impl Export {
                 remove(&link).and_then(|()| remove(&mapped))?;
             }
         }
-        links_in(&folder).try_for_each(|link| LunLink::change(self.backstore.clone(), link, false))
-    }
-
-    pub fn remove_unlinked(&self) -> Result<()> {
-        remove(&self.lun_folder())?;
+        links_in(&folder)
+            .try_for_each(|link| LunLink::change(self.backstore.clone(), link, false))?;
+        remove(&folder)?;
         remove_if_ours_and_empty(self.target())
     }
 }

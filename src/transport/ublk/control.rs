@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::abi::{self, DeviceInfo, Parameters};
+use super::label::Label;
 use super::uring::ControlRing;
 use crate::api::{Discard, require};
 use crate::engine::{Config, PAGE_SIZE};
@@ -107,7 +108,7 @@ impl Control {
     }
 
     /// A device with a queue for each CPU, not yet started.
-    pub fn add(&mut self, config: &Config, label: u64) -> Result<DeviceInfo> {
+    pub fn add(&mut self, config: &Config, label: Label) -> Result<DeviceInfo> {
         let features = self.features();
         require!(
             features & FEATURES == FEATURES,
@@ -122,6 +123,11 @@ impl Control {
         );
         // Batches here carry no sector for a zone append.
         let optional = OPTIONAL_FEATURES | if zoned == 0 { abi::F_BATCH_IO } else { 0 };
+        let flags = FEATURES | zoned | features & optional;
+        let label = match flags & abi::F_BATCH_IO {
+            0 => label,
+            _ => label.with_batches(),
+        };
         let queues =
             std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(256) as u16);
         let mut info = DeviceInfo {
@@ -130,8 +136,8 @@ impl Control {
             // The kernel rounds it down to pages.
             max_transfer: max_transfer(config).next_multiple_of(DEFAULT_TRANSFER) as u32,
             number: ANY_NUMBER,
-            flags: FEATURES | zoned | features & optional,
-            label,
+            flags,
+            label: label.0,
             ..DeviceInfo::default()
         };
         self.0

@@ -102,7 +102,7 @@ impl path::Abandoned for Abandoned {
 impl Device {
     pub fn create(labels: &Labels, disk: &Arc<Disk>) -> Result<Device> {
         let mut control = Control::open()?;
-        let info = control.add(&disk.config(), Label::new(labels, &disk.id).0)?;
+        let info = control.add(&disk.config(), Label::new(labels, &disk.id))?;
         let device =
             Device::serve(disk, &info).inspect_err(|_| drop(control.delete(info.number)))?;
         let started = Task::Start {

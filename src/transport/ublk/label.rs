@@ -6,6 +6,8 @@ use crate::host::Labels;
 /// In hexadecimal digits, of which a label has 16.
 const MAIN_SIGNATURE: &str = "7c3e";
 const TAGGED_SIGNATURE: &str = "7d3";
+/// It spoils the signature for earlier releases, which would wait for ever for a device with batches.
+const BATCHED: u64 = 1 << 63;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Label(pub u64);
@@ -22,9 +24,17 @@ impl Label {
         Label(u64::from_str_radix(&format!("{:0<16.16}", prefix_of(labels) + id), 16).unwrap_or(0))
     }
 
+    pub fn with_batches(self) -> Label {
+        Label(self.0 | BATCHED)
+    }
+
+    fn digits(self) -> String {
+        format!("{:016x}", self.0 & !BATCHED)
+    }
+
     /// The digits of the disk's id. None for another server's device.
     fn id_digits(self) -> Option<String> {
-        let digits = format!("{:016x}", self.0);
+        let digits = self.digits();
         let tagged = || {
             digits
                 .strip_prefix(TAGGED_SIGNATURE)?
@@ -41,7 +51,7 @@ impl Label {
     }
 
     pub fn is_made_by(self, labels: &Labels) -> bool {
-        format!("{:016x}", self.0).starts_with(&prefix_of(labels))
+        self.digits().starts_with(&prefix_of(labels))
     }
 
     pub fn leads_to(self, id: &str) -> bool {
@@ -64,6 +74,8 @@ mod tests {
         let (tagged, released) = (Label::new(&labels, id), Label(0x7C3E_0123_4567_89AB));
         assert!(tagged.leads_to(id) && released.leads_to(id) && !tagged.leads_to(&id[1..]));
         assert!(tagged.is_made_by(&labels) && !released.is_made_by(&labels));
+        let batched = tagged.with_batches();
+        assert!(batched.leads_to(id) && batched.is_made_by(&labels) && batched.0 >> 52 != 0x7D3);
         assert!(tagged.0 >> 48 != 0x7C3E && !Label(0).is_of_any_instance());
     }
 }
