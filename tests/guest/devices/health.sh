@@ -39,6 +39,8 @@ test_smartctl_and_smartd_report_what_health_sets() {
 # marks: one-cpu
 test_smart_shows_what_the_faults_have_done() {
   local disk
+  # It tells a device's type by its name.
+  smartctl() { command smartctl --device scsi "$@"; }
   smart() { { smartctl --xall --json "$disk" || true; } | jq -c "$1"; } # FILTER
   start_daemon
   disk=$(unwatched "$(tcmu-mem create d --size 1M)")

@@ -120,7 +120,8 @@ test_an_iso_mounts_is_ejected_and_is_changed() {
   is_in_state cd ready
   eject --traytoggle "$drive"
   is_in_state cd ejected
-  # Linux closes the tray when the drive is opened.
+  # Linux closes the tray when the drive is opened, and reads the disc from the next open on.
+  : <"$drive"
   cmp ONE.iso "$drive"
 
   # udev has locked the disc in, and answers the button.

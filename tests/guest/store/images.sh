@@ -85,7 +85,7 @@ test_save_takes_one_instant_and_spares_the_earlier_file() {
   mkdir folder
   echo earlier >folder/file
   for victim in saver daemon; do
-    strace -o trace -e trace=splice -e inject=splice:signal=STOP:when=3 tcmu-mem save d folder/file &
+    strace -o trace -e trace=sendfile -e inject=sendfile:signal=STOP:when=1 tcmu-mem save d folder/file &
     wait_until 20 grep -qs 'stopped by SIGSTOP' trace
     saver=$(pgrep -P $!)
     if [[ $victim == saver ]]; then kill -KILL "$saver"; else kill_daemon && kill -CONT "$saver"; fi
