@@ -41,7 +41,7 @@ test_smart_shows_what_the_faults_have_done() {
   local disk
   # It tells a device's type by its name.
   smartctl() { command smartctl --device scsi "$@"; }
-  smart() { { smartctl --xall --json "$disk" || true; } | jq -c "$1"; } # FILTER
+  smart() { { smartctl --all --json "$disk" || true; } | jq -c "$1"; } # FILTER
   start_daemon
   disk=$(unwatched "$(tcmu-mem create d --size 1M)")
   make_blocks data
