@@ -353,7 +353,9 @@ impl ScsiDebug {
             first_lun,
             same_serials: given.number("vpd_use_hostno", 1)? == 0,
         };
-        layout.validate(hosts as u8)?;
+        layout
+            .validate(hosts as u8)
+            .map_err(|error| error.during("add_host, num_tgts and max_luns"))?;
         if layout.same_serials && disks > 1 {
             return Err(cannot(
                 "vpd_use_hostno",
