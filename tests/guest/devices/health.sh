@@ -41,7 +41,7 @@ test_smart_shows_what_the_faults_have_done() {
   local disk
   # It tells a device's type by its name.
   smartctl() { command smartctl --device scsi "$@"; }
-  smart() { { smartctl --all --json "$disk" || true; } | jq -c "$1"; } # FILTER
+  smart() { { smartctl --xall --json "$disk" || true; } | jq -c "$1"; } # FILTER
   start_daemon
   disk=$(unwatched "$(tcmu-mem create d --size 1M)")
   make_blocks data
@@ -59,15 +59,17 @@ test_smart_shows_what_the_faults_have_done() {
   smartctl -t long "$disk"
   kill_daemon
   start_daemon
-  assert_eq "$(smart '[.power_on_time.hours, .scsi_grown_defect_list,
-    (.scsi_error_counter_log | .read.total_uncorrected_errors, .write.total_uncorrected_errors, .write.total_errors_corrected)]')" \
-    '[40000,1,1,0,1]'
   capture smartctl --xall "$disk"
   assert_eq "$status" 128 'errors in its self-test log'
-  assert_matches "$output" 'endurance indicator: 93%.*2 Pending Defects.* 0x65 .*Failed in second segment +- +40000 +101 '
+  assert_matches "$output" 'endurance indicator: 93%.*grown defect list: 1.*2 Pending Defects.* 0x65 .*Failed in second segment +- +40000 +101 '
   tcmu-mem fault add d error --on read --lba 50 --sense 03/11/00
   smartctl -t long "$disk"
   assert_matches "$(smartctl -l selftest "$disk" || true)" 'Failed in second segment +- +40000 +50 '
+  # smartctl 7.3 cannot print a pending defect as JSON.
+  tcmu-mem fault clear d
+  assert_eq "$(smart '[.power_on_time.hours,
+    (.scsi_error_counter_log | .read.total_uncorrected_errors, .write.total_uncorrected_errors, .write.total_errors_corrected)]')" \
+    '[40000,1,0,1]'
 
   tcmu-mem fault clear d
   tcmu-mem health d --reset
