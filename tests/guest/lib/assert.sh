@@ -55,7 +55,8 @@ wait_until() { # SECONDS COMMAND...
 # given and what LIO and the SCSI layer say of any new disk.
 assert_quiet_kernel() { # [ALLOWED-REGEX...]
   local IFS='|' log allowed
-  allowed=('db_root: cannot open' 'Rounding down aligned max_sectors' 'Power-on or device reset occurred' "$@")
+  # A busy host makes a guest's timer late.
+  allowed=('db_root: cannot open' 'Rounding down aligned max_sectors' 'Power-on or device reset occurred' 'hrtimer: interrupt took' "$@")
   log=$(dmesg --level=emerg,alert,crit,err,warn)
   log=$(grep -Ev "${allowed[*]}" <<<"$log" || true)
   [[ -z $log ]] || fail "the kernel logged: $log"

@@ -35,7 +35,7 @@ test_faults() {
   write_my_test 'for _ in $(seq 10); do sync "$DISK"; done; ! sync "$DISK" && : >saw-the-error'
   run_page docs/faults.md
   [[ -e saw-the-error ]] || fail 'the eleventh flush succeeded'
-  assert_eq "$(findmnt --noheadings --output FSTYPE /mnt) $(find /mnt -type f -size +0)" 'ext4 '
+  assert_eq "$(findmnt --noheadings --output FSTYPE /mnt | tail -n 1) $(find /mnt -type f -size +0)" 'ext4 '
 }
 
 # marks: long one-cpu timeout=200
