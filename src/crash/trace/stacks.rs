@@ -24,6 +24,8 @@ use framehop::x86_64::{
 
 const MOST_FRAMES: usize = 20;
 const SHOWN_FRAMES: usize = 4;
+/// Its place among a thread's registers.
+const FRAME_POINTER: usize = if cfg!(target_arch = "aarch64") { 29 } else { 4 };
 /// The stack is read in pieces of so many bytes.
 pub const PIECE: u64 = 1024;
 /// Libraries and functions that only pass a call on.
@@ -73,6 +75,8 @@ struct Walk {
     number: usize,
     /// Each word that the unwinder has read, by its address.
     words: Vec<(u64, u64)>,
+    /// Only if it points among those words, where it may have led the unwinder to them.
+    frame_pointer: Option<u64>,
 }
 
 #[derive(Default)]
@@ -240,13 +244,18 @@ impl Stacks {
             walk.words
                 .iter()
                 .all(|&(address, word)| word_at(address) == Some(word))
+                // After `alloca`, the words of an earlier call can lie untouched in a later one's frame.
+                && walk.frame_pointer.is_none_or(|earlier| {
+                    sys::registers(task.id).is_ok_and(|now| now[FRAME_POINTER] == earlier)
+                })
         }) {
             return Some(walk.number);
         }
         let words = sys::registers(task.id).ok()?;
+        let frame_pointer = words[FRAME_POINTER];
         let registers = match cfg!(target_arch = "aarch64") {
-            true => Registers::new(words[30], info.stack, words[29]),
-            false => Registers::new(info.instruction, info.stack, words[4]),
+            true => Registers::new(words[30], info.stack, frame_pointer),
+            false => Registers::new(info.instruction, info.stack, frame_pointer),
         };
         let mut words = Vec::new();
         let mut read = |address: u64| {
@@ -270,7 +279,17 @@ impl Stacks {
             .collect();
         let next = self.numbers.len();
         let number = *self.numbers.entry(stack).or_insert(next);
-        space.walks.insert(place, Walk { number, words });
+        let highest = words.iter().map(|&(address, _)| address).max().unwrap_or(0);
+        let frame_pointer =
+            Some(frame_pointer).filter(|pointer| (info.stack..=highest).contains(pointer));
+        space.walks.insert(
+            place,
+            Walk {
+                number,
+                words,
+                frame_pointer,
+            },
+        );
         Some(number)
     }
 

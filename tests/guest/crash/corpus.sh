@@ -12,6 +12,7 @@ prepare_on_host() {
   need_tools cc go
   cc -g -Og -fno-inline -pthread -o "$PREPARED/dynamic" tests/corpus/programs.c
   cc -g -O2 -fno-inline -pthread -static -o "$PREPARED/static" tests/corpus/programs.c
+  cc -g -O0 -static -fno-stack-clash-protection -o "$PREPARED/callers" tests/corpus/callers.c
   CGO_ENABLED=0 go build -o "$PREPARED/publish" tests/corpus/publish.go
 }
 
@@ -78,6 +79,13 @@ test_every_twin_passes_on_ext4() { all_twins_pass ext4; }
 test_every_twin_passes_on_xfs() { all_twins_pass xfs; }
 # marks: long 6.12 one-cpu timeout=1200
 test_every_twin_passes_on_btrfs() { all_twins_pass btrfs; }
+
+# marks: long one-cpu
+test_a_call_is_given_to_its_own_caller() {
+  crash_exits_with 1 --states 10 --schedules lazy --setup ': >$MNT/file' \
+    --run "$PREPARED/callers"' $MNT/file && tcmu-mem mark saved' --check '[ ! -s $MARKS ] || grep -qx xx $MNT/file'
+  assert_eq "$(reported '.causes[0].culprit.stack[:2] | map(.function)')" '["put","unsynced"]'
+}
 
 # Reaches a failing state of a program with no `crash`: STEPS are its first calls, with the kernel's own timer or
 # calls in between. After the power cut the program's own check must fail.
