@@ -21,7 +21,8 @@ REPLACES = "cd $MNT; for round in $(seq 12); do seq $round 3000 >draft; sync dra
 
 def crash(states: int, *options: str) -> None:
     command = ["tcmu-mem", "crash", "--json", "--jobs", "1", "--states", str(states), "--check", "true", *options]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    # Each shell looks at its folder. A shared one would have the guest wait for the host, and that counts as work.
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd="/")
     if done.returncode or json.loads(done.stdout)["states"] != states:
         raise Failure(f"crash did not pass {states} states: {done.stderr.strip()}")
 

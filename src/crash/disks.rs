@@ -239,6 +239,22 @@ impl<'a> Disks<'a> {
         Ok(())
     }
 
+    /// After a mount on which no command has run. If that was ours, there is nothing to look for.
+    pub fn unmount_unused(&mut self) -> Result<()> {
+        let is_ours =
+            self.spec.mount.is_none() && self.spec.mkfs.is_none() && self.spec.has_folder();
+        match is_ours
+            && self
+                .points
+                .0
+                .iter()
+                .all(|point| nix::mount::umount(point).is_ok())
+        {
+            true => Ok(()),
+            false => self.unmount(),
+        }
+    }
+
     fn take_down(&self, devices: &[BlockDevice]) {
         let is_built_on =
             |device: &BlockDevice| device.stack().len() > device.with_partitions().len();

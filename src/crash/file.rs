@@ -11,7 +11,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use byteorder::{LittleEndian, ReadBytesExt, WriteBytesExt};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::recording::{Plan, Recording};
 use super::runs::make_logs;
@@ -80,7 +80,7 @@ fn open(path: &Path) -> Result<(Header, BufReader<File>)> {
         "the recording {path:?} has format {format}, and this release reads only {FORMAT}; check it with a newer tcmu-mem"
     );
     let line = read_line(&mut input, MOST_HEADER_BYTES).map_err(|error| damaged(path, error))?;
-    if digest != format!("{:016x}", xxh3_64(&line)) {
+    if digest != format!("{:016x}", XxHash3_64::oneshot(&line)) {
         return Err(damaged(path, "its header does not match its checksum"));
     }
     Ok((
@@ -124,7 +124,7 @@ pub fn save(spec: &CrashSpec, recording: &Recording, path: &Path) -> Result<()> 
     writeln!(
         draft,
         "{MAGIC}{FORMAT} {:016x}\n{header}",
-        xxh3_64(header.as_bytes())
+        XxHash3_64::oneshot(header.as_bytes())
     )?;
     let mut encoder = zstd::Encoder::new(&mut draft, 0)?;
     encoder.include_checksum(true)?;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File, Metadata};
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use twox_hash::XxHash3_64;
 
 use super::calls::{FileId, count};
 use crate::host::files_under;
@@ -142,15 +142,17 @@ impl Listed {
     }
 
     fn digest(&self) -> u64 {
-        let mut hash = Xxh3::new();
-        let read = self.read_pages(|page, bytes| (page, xxh3_64(bytes)).hash(&mut hash));
+        let mut hash = XxHash3_64::new();
+        let read =
+            self.read_pages(|page, bytes| (page, XxHash3_64::oneshot(bytes)).hash(&mut hash));
         (self.metadata.len(), read.is_ok()).hash(&mut hash);
-        hash.digest()
+        hash.finish()
     }
 
     fn summary(&self) -> Summary {
         let (mut pages, file) = (BTreeMap::new(), &self.metadata);
-        let read = self.read_pages(|page, bytes| pages.extend([(page, xxh3_64(bytes))]));
+        let read =
+            self.read_pages(|page, bytes| pages.extend([(page, XxHash3_64::oneshot(bytes))]));
         let quoted = || {
             if file.is_symlink() {
                 return Some(
@@ -190,11 +192,11 @@ pub fn digests(listing: &Listing, skipped: &HashSet<String>) -> Digests {
 
 /// Equal for states with the same names, modes, owners and bytes.
 pub fn fingerprint(listing: &Listing, digests: &Digests) -> u64 {
-    let mut hash = Xxh3::new();
+    let mut hash = XxHash3_64::new();
     for (name, Listed { metadata, .. }) in listing {
         (name, metadata.mode(), metadata.uid(), digests.get(name)).hash(&mut hash);
     }
-    hash.digest()
+    hash.finish()
 }
 
 pub fn summaries(listing: &Listing) -> BTreeMap<String, Summary> {

@@ -1,10 +1,10 @@
 //! Checking states, one on each job's disks, until enough have been or none is left.
 
 use std::collections::VecDeque;
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 
 use anyhow::Result;
-use xxhash_rust::xxh3::Xxh3;
+use twox_hash::{XxHash3_64, XxHash3_128};
 
 use super::check::Finding;
 use super::disks::Disks;
@@ -45,7 +45,7 @@ pub struct Search<'a> {
 
 impl Search<'_> {
     fn candidate(&self, state: State) -> Candidate {
-        let mut marks = Xxh3::new();
+        let mut marks = XxHash3_64::new();
         for mark in self.recording.marks(&state) {
             mark.text.hash(&mut marks);
         }
@@ -55,19 +55,23 @@ impl Search<'_> {
         let timeline = &self.recording.runs[state.run].timeline;
         let Point { at, lost } = earliest(timeline, &state.point);
         let before = &timeline.entries[..at as usize];
-        let mut writes = Xxh3::new();
-        (
-            state.run,
-            before
+        let written = before
+            .iter()
+            .rposition(|entry| entry.kind != LogKind::Flush);
+        let mut writes = XxHash3_128::new();
+        let mut add = |numbers: &[u64]| {
+            numbers
                 .iter()
-                .rposition(|entry| entry.kind != LogKind::Flush),
-        )
-            .hash(&mut writes);
-        lost.iter()
-            .for_each(|lost| (lost.entry, lost.part).hash(&mut writes));
+                .for_each(|number| writes.write(&number.to_le_bytes()))
+        };
+        add(&[state.run as u64, written.map_or(0, |last| last as u64 + 1)]);
+        for lost in &lost {
+            let (offset, length) = lost.part.unwrap_or((0, u64::MAX));
+            add(&[lost.entry, offset, length]);
+        }
         Candidate {
-            writes: writes.digest128(),
-            marks: marks.digest(),
+            writes: writes.finish_128(),
+            marks: marks.finish(),
             base: if has_own_base { state.run } else { 0 },
             state,
             is_repeat: false,

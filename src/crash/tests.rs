@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use super::calls::{Action, Call};
 use super::fates::{Fate, fates, redo};
-use super::files::MountPoints;
+use super::files::{MountPoints, digests};
 use super::recording;
 use super::selection::{Candidate, Selection};
 use super::shrink::{earliest, shrink};
@@ -321,5 +321,17 @@ fn a_calls_fate_is_read_from_the_files_and_a_lost_one_can_be_made_again() {
     assert_eq!(
         fates(&calls, &points.list()),
         [on_disk, on_disk, on_disk, None, on_disk]
+    );
+}
+
+/// Recordings hold these digests.
+#[test]
+fn the_digest_of_a_file_stays() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("file"), [b'x'; 5000]).unwrap();
+    let listing = MountPoints(vec![folder.path().to_owned()]).list();
+    assert_eq!(
+        digests(&listing, &Default::default())["file"],
+        0x520d_0eb3_e2be_6f6d
     );
 }

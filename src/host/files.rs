@@ -31,7 +31,8 @@ pub fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
         .flatten()
         .map(|entry| entry.path())
         .collect();
-    paths.sort();
+    // All have one parent, and comparing by components is slow.
+    paths.sort_unstable_by(|one, other| one.as_os_str().cmp(other.as_os_str()));
     paths
 }
 

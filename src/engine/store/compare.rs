@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::Xxh3;
+use twox_hash::XxHash3_128;
 
 use super::PAGE_SIZE;
 use super::mapping::ZEROS;
@@ -73,11 +73,12 @@ impl Frozen {
 
     /// Equal for instants with equal bytes, if they are measured against one base.
     pub fn digest(&self, base: &Frozen) -> u128 {
-        let mut hash = Xxh3::new();
+        let mut hash = XxHash3_128::new();
         self.for_each_difference(base, |offset, ours, _| {
-            hash.update(&offset.to_le_bytes());
-            hash.update(ours);
+            // Whole pages are hashed fastest at one go.
+            hash.write(&offset.to_le_bytes());
+            hash.write(&XxHash3_128::oneshot(ours).to_le_bytes());
         });
-        hash.digest128()
+        hash.finish_128()
     }
 }

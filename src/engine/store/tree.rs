@@ -352,19 +352,32 @@ impl<'a> Tree<'a> {
 
     /// The data pages that two trees of one pool do not share, in order.
     pub fn differences(self, other: Page) -> Vec<u64> {
+        /// Most entries are equal, and are passed over so many at a time.
+        const GROUP: usize = 16;
+
         fn add(map: &Mapping, pair: [Page; 2], level: u32, base: u64, found: &mut Vec<u64>) {
             match level {
                 _ if pair[0] == pair[1] => {}
                 0 => found.push(base),
-                _ => (0..FANOUT).for_each(|index| {
-                    add(
-                        map,
-                        pair.map(|node| child(map, node, index)),
-                        level - 1,
-                        base + index as u64 * span(level - 1),
-                        found,
-                    );
-                }),
+                _ => {
+                    let [ours, theirs] = pair.map(|node| match node {
+                        HOLE => [HOLE; FANOUT],
+                        _ => map.entries(node),
+                    });
+                    let groups = ours
+                        .as_chunks::<GROUP>()
+                        .0
+                        .iter()
+                        .zip(theirs.as_chunks::<GROUP>().0);
+                    let differing = (0..)
+                        .step_by(GROUP)
+                        .zip(groups)
+                        .filter(|(_, (ours, theirs))| ours != theirs);
+                    for index in differing.flat_map(|(first, _)| first..first + GROUP) {
+                        let base = base + index as u64 * span(level - 1);
+                        add(map, [ours[index], theirs[index]], level - 1, base, found);
+                    }
+                }
             }
         }
         let mut found = Vec::new();

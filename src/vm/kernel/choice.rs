@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use xxhash_rust::xxh3::Xxh3;
+use twox_hash::XxHash3_64;
 
 use super::modules::Modules;
 use super::tree::Tree;
@@ -37,7 +37,7 @@ pub struct Kernel {
 
 /// It changes when one of the files does.
 fn entry_name(files: &[PathBuf]) -> String {
-    let mut hasher = Xxh3::new();
+    let mut hasher = XxHash3_64::new();
     for file in files {
         let stamp = |file: fs::Metadata| (file.size(), file.ctime(), file.ctime_nsec());
         (file, file.metadata().ok().map(stamp)).hash(&mut hasher);
