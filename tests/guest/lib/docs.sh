@@ -35,3 +35,10 @@ write_my_tests() { # SCRIPT
   printf '#!/bin/sh -e\n%s\n' "$1" >my-tests
   chmod +x my-tests
 }
+
+# The guest has none, and tests run as root.
+write_sudo() {
+  mkdir bin
+  ln -s "$(type -P env)" bin/sudo
+  PATH=$PWD/bin:$PATH
+}

@@ -20,11 +20,11 @@ test_package_installs_restarts_and_reinstalls_under_load() {
   # Otherwise each installation indexes every manual page.
   rm -f /var/lib/man-db/auto-update
   # The README's command, with the package that the host has built.
-  mkdir dist bin
+  mkdir dist
   printf '#!/bin/sh\necho "%s"\n' "$PREPARED/package.deb" >dist/build-deb
-  ln -s "$(type -P env)" bin/sudo
+  write_sudo
   chmod +x dist/build-deb
-  PATH=$PWD/bin:$PATH run_doc_block README.md Install
+  run_doc_block README.md Install
   assert_eq "$(systemctl is-enabled tcmu-mem) $(systemctl is-active tcmu-mem)" 'enabled active'
   assert_contains "$(systemctl show --property After rtslib-fb-targetctl)" tcmu-mem.service
   assert_contains "$(targetcli /backstores ls)" user:mem

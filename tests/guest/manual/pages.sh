@@ -60,12 +60,7 @@ test_scsi_debug() {
   rm -r /tmp/stand-ins
 }
 
-write_sudo() {
-  mkdir bin
-  printf '#!/bin/sh\nexec "$@"\n' >bin/sudo
-  chmod +x bin/sudo
-  PATH=$PWD/bin:$PATH
-}
+
 
 # marks: long one-cpu
 test_sharing() {
@@ -106,7 +101,7 @@ test_transports() {
 
 # marks: long one-cpu timeout=600
 test_crash_testing() {
-  assert_contains "$(run_doc_block docs/crash-testing.md 'Testing durability')" 'renameat2(draft, config) was not on the disk'
+  assert_contains "$(run_doc_block docs/crash-testing.md 'Testing durability')" 'renameat(draft, config) was not on the disk'
   assert_contains "$(run_doc_block docs/crash-testing.md 'With no check')" 'big.log.gz'
   run_doc_block docs/crash-testing.md 'The log by itself'
   assert_eq "$(disk_names)" 'd then torn'
