@@ -25,5 +25,5 @@ pub use metadata::{Endpoint, Metadata, Phase};
 pub use pipeline::{Data, Medium, Pipeline, Responder};
 pub use request::{Failure, Operation, Outcome, Request};
 pub use storage::{Storage, new_id};
-pub use store::{Frozen, PAGE_SIZE, Pieces, Window};
+pub use store::{Contents, Frozen, PAGE_SIZE, Pieces, Window};
 pub use trace::Trace;

@@ -152,6 +152,17 @@ pub fn recognise_end(footer: &[u8]) -> Content {
     }
 }
 
+/// For a file of `len` bytes. The footer of a shorter file than that is zeros.
+pub fn recognise_both_ends(head: &[u8], footer: &[u8; VHD_FOOTER_LEN], len: u64) -> Content {
+    let (by_start, by_end) = (recognise(head), recognise_end(footer));
+    // The disk in a fixed VHD may start with anything.
+    let is_fixed_vhd = vhd_size(footer).is_some_and(|size| size == len - VHD_FOOTER_LEN as u64);
+    match by_start == Image(Format::Raw) || by_end == DMG || is_fixed_vhd {
+        true => by_end,
+        false => by_start,
+    }
+}
+
 /// Whether a disk of this size, saved as it is, would load as it is.
 pub fn looks_raw(size: u64, read: impl Fn(u64, &mut [u8])) -> bool {
     let (mut head, mut footer) = (
@@ -160,7 +171,7 @@ pub fn looks_raw(size: u64, read: impl Fn(u64, &mut [u8])) -> bool {
     );
     read(0, &mut head);
     read(size.saturating_sub(VHD_FOOTER_LEN as u64), &mut footer);
-    [recognise(&head), recognise_end(&footer)] == [Image(Format::Raw); 2]
+    recognise_both_ends(&head, &footer, size) == Image(Format::Raw)
 }
 
 /// A warning if this descriptor is that of an ISO of more than `len` bytes.

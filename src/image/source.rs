@@ -17,9 +17,7 @@ use super::container::{Container, serve};
 use super::decode::{Explained, Warn};
 use super::frames::{can_send_from_file, send_from_file, widen};
 use super::qemu_img::Location;
-use super::recognise::{
-    Content, DMG, ISO_DESCRIPTOR, VHD_FOOTER_LEN, recognise, recognise_end, short_iso, vhd_size,
-};
+use super::recognise::{Content, ISO_DESCRIPTOR, VHD_FOOTER_LEN, recognise_both_ends, short_iso};
 use super::runs::{PAGE_SIZE, PIECE, for_each_run};
 use super::stream::{Stream, read_head};
 use super::{tar, zip, zones};
@@ -87,21 +85,12 @@ fn open_file(path: &Path, name: &str) -> Result<(File, Option<u64>)> {
 }
 
 fn recognise_file(mut file: &File, len: u64) -> io::Result<Content> {
-    let content = recognise(&read_head(&mut file)?);
+    let (head, mut footer) = (read_head(&mut file)?, [0; VHD_FOOTER_LEN]);
     file.rewind()?;
-    let mut footer = [0; VHD_FOOTER_LEN];
-    let Some(offset) = len.checked_sub(VHD_FOOTER_LEN as u64) else {
-        return Ok(content);
-    };
-    file.read_exact_at(&mut footer, offset)?;
-    // The disk in a fixed VHD may start with anything.
-    match content == Content::Image(Format::Raw)
-        || recognise_end(&footer) == DMG
-        || vhd_size(&footer) == Some(offset)
-    {
-        true => Ok(recognise_end(&footer)),
-        false => Ok(content),
+    if let Some(offset) = len.checked_sub(VHD_FOOTER_LEN as u64) {
+        file.read_exact_at(&mut footer, offset)?;
     }
+    Ok(recognise_both_ends(&head, &footer, len))
 }
 
 impl Image {

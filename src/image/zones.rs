@@ -71,9 +71,10 @@ pub fn commit_with(image: Draft, zones: Option<SavedZones>) -> Result<()> {
         Ok(draft)
     };
     let pointers = zones.map(draft).transpose()?;
-    image.file.sync_all().with_context(|| image.failure())?;
     let earlier = read(image.path()).ok().flatten().map(draft).transpose()?;
     if earlier.is_some() {
+        // So that the earlier image is without its pointers only for a moment.
+        image.file.sync_all().with_context(|| image.failure())?;
         std::fs::remove_file(&path).with_context(|| image.failure())?;
     }
     // The earlier image stays if this fails, and gets its pointers back.

@@ -12,7 +12,7 @@ use crate::daemon::disks::folders;
 use crate::daemon::disks::loading::serve_hidden;
 use crate::daemon::disks::stale::{self, Reach};
 use crate::daemon::state::entry::Entry;
-use crate::engine::{Disk, Frozen, Phase, Trace, new_id};
+use crate::engine::{Contents, Disk, Frozen, Phase, Trace, new_id};
 use crate::host::lio::Export;
 use crate::host::{BlockDevice, Process, Usage};
 use crate::image::{
@@ -149,14 +149,13 @@ pub(super) fn restore_power(connection: &mut Connection, entry: &Arc<Entry>) -> 
 
 /// Warns of what an image of this instant cannot hold.
 fn save_header(connection: &mut Connection, disk: &Disk, instant: &Frozen) -> SaveHeader {
-    let (config, zones, mut signature) = (disk.config(), disk.zones_at(instant), [0; 8]);
+    let (config, zones) = (disk.config(), disk.zones_at(instant));
     if zones.is_some() && connection.protocol() < LoadStep::FIRST_PROTOCOL_WITH_ZONES {
         connection
             .warn("this older command saves no write pointers; use the daemon's own".to_owned());
     }
     let block_size = config.block_size;
-    instant.read(block_size.into(), &mut signature);
-    if block_size != config.options.device.default_block_size() && &signature != b"EFI PART" {
+    if block_size != config.options.device.default_block_size() && !instant.has_gpt(block_size) {
         connection.warn(format!("an image with no GPT does not say its block size; load it with `block-size={block_size}`"));
     }
     SaveHeader {

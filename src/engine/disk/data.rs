@@ -10,7 +10,7 @@ use crate::api::{
     Error, Result, SavedZones, SnapshotReport, error, human_size, human_sizes, require,
 };
 use crate::engine::metadata::{Metadata, Phase};
-use crate::engine::store::{Frozen, Shortage, Survey, explain};
+use crate::engine::store::{Contents, Frozen, Shortage, Survey, explain};
 use crate::engine::zones::Zones;
 
 impl State {
@@ -54,24 +54,30 @@ impl Disk {
         state
             .config()
             .check_image_len(offset.saturating_add(data.len() as u64))?;
-        state.volume.write(offset, data).map_err(|error| match error {
-            StoreError::NoSpace if matches!(Shortage::last(), Shortage::DiskLimit | Shortage::DaemonLimit) => error!(
-Limit, "the image does not fit the memory limit, which was reached after {}; raise the `limit` of the disk or of 'tcmu-mem serve'", human_size(state.volume.used_bytes())),
-_ => explain(error),
-        })
+        let Err(error) = state.volume.write(offset, data) else {
+            return Ok(());
+        };
+        let is_at_limit = matches!(
+            Shortage::last(),
+            Shortage::DiskLimit | Shortage::DaemonLimit
+        );
+        require!(
+            !(error == StoreError::NoSpace && is_at_limit),
+            Limit,
+            "the image does not fit the memory limit, which was reached after {}; raise the `limit` of the disk or of 'tcmu-mem serve'",
+            human_size(state.volume.used_bytes())
+        );
+        Err(explain(error))
     }
 
-    /// Gives a new disk the block size of its image's GPT, whose header is in the second block.
+    /// Gives a new disk the block size of its image's GPT.
     pub fn take_block_size_of_gpt(&self) -> Result<()> {
         let mut state = self.state.write();
         state.require_unfinished()?;
-        let has_header = |&offset: &u32| {
-            let mut signature = [0; 8];
-            state.volume.read(offset.into(), &mut signature);
-            &signature == b"EFI PART"
-        };
         let mut config = state.config().clone();
-        let found = [512, 1024, 2048, 4096].into_iter().find(has_header);
+        let found = [512, 1024, 2048, 4096]
+            .into_iter()
+            .find(|&size| state.volume.has_gpt(size));
         let Some(block_size) = found.filter(|&size| size != config.block_size) else {
             return Ok(());
         };

@@ -8,14 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rangemap::RangeSet;
-use scsi::{Defects, MAX_DEFECTS};
+use scsi::{Defects, MAX_DEFECTS, Sense};
 
 use super::runs::Runs;
 use crate::api::limits::MAX_RULES;
 use crate::api::{Blocks, Cut, Fault, On, Result, Rule, RuleReport, error, require};
 use crate::engine::clock::uptime;
 
-const MEDIUM_ERROR: u8 = 0x3;
+const MEDIUM_ERROR: u8 = Sense::UNRECOVERED_READ_ERROR.key();
 
 /// The counter of writes and flushes since a power cut was armed. Each rule has two after it.
 pub(super) const ARMED_COUNTER: usize = 0;

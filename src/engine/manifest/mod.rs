@@ -251,7 +251,13 @@ impl Manifest {
                 self.size / u64::from(self.block_size),
             )?,
             endpoints: self.endpoints(),
-mount: self.mount.as_ref().map(|mount| convert!(mount => Mount { options, point, namespace;; fs: mount.fs.into(), made: mount.made.map(FileId) })),
+            mount: self.mount.as_ref().map(|mount| {
+                convert!(mount => Mount {
+                    options, point, namespace;;
+                    fs: mount.fs.into(),
+                    made: mount.made.map(FileId)
+                })
+            }),
             config,
         })
     }

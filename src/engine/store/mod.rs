@@ -8,6 +8,7 @@ mod budget;
 mod cache;
 mod census;
 mod compare;
+mod contents;
 mod copy;
 mod cursor;
 mod edit;
@@ -32,6 +33,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use crate::api::limits::MAX_SIZE;
 pub use budget::Budget;
+pub use contents::Contents;
 pub use cursor::Cursor;
 pub use manifest::Description;
 pub use mapping::{Pieces, Window};

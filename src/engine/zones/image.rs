@@ -2,31 +2,28 @@
 
 use std::collections::BTreeMap;
 
-use scsi::Extent;
 use scsi::ZoneCondition::Full;
 
 use super::Zones;
 use super::table::{self, Entry};
 use crate::api::{Result, SavedZones, require};
-use crate::engine::store::{Frozen, Volume, explain};
+use crate::engine::store::{Contents, Frozen, Volume, explain};
 
 impl Zones {
     pub fn save(&self, instant: &Frozen, block: u64) -> SavedZones {
-        let extent = |offset, len| instant.extent(offset, len);
-        let read = |offset, bytes: &mut [u8]| instant.read(offset, bytes);
         let saved = |(index, Entry { condition, written })| {
             (
                 index,
                 written,
                 condition == Full && self.at_rest(index, written).condition != Full,
-                self.data_len(index, block, extent, read),
+                self.data_len(index, block, instant),
             )
         };
         SavedZones {
             zone_size: self.zone_size,
             zone_capacity: self.capacity,
             conventional_zones: self.conventional,
-            written: table::used_at(instant, self.count())
+            written: table::used(instant, self.count())
                 .into_iter()
                 .map(saved)
                 .collect(),
@@ -34,17 +31,11 @@ impl Zones {
     }
 
     /// The bytes up to the end of the zone's last block that is not zeros.
-    fn data_len(
-        &self,
-        index: u64,
-        block: u64,
-        extent: impl Fn(u64, u64) -> Extent,
-        read: impl Fn(u64, &mut [u8]),
-    ) -> u64 {
+    fn data_len(&self, index: u64, block: u64, contents: &impl Contents) -> u64 {
         let (zone, mut bytes) = (self.bytes(index), vec![0; block as usize]);
         let (mut offset, mut end) = (zone.start, zone.start);
         while offset < zone.end {
-            let extent = extent(offset, zone.end - offset);
+            let extent = contents.extent(offset, zone.end - offset);
             offset += extent.len;
             end = if extent.mapped {
                 offset.next_multiple_of(block)
@@ -53,7 +44,7 @@ impl Zones {
             };
         }
         while end > zone.start {
-            read(end - block, &mut bytes);
+            contents.read(end - block, &mut bytes);
             if bytes.iter().any(|&byte| byte != 0) {
                 break;
             }
@@ -125,11 +116,9 @@ impl Zones {
         if len == 0 {
             return Ok(None);
         }
-        let extent = |offset, len| volume.extent(offset, len);
-        let read = |offset, bytes: &mut [u8]| volume.read(offset, bytes);
         let zones = self.with_data(volume).into_iter();
         let data: BTreeMap<_, _> = zones
-            .map(|index| (index, self.data_len(index, block, extent, read)))
+            .map(|index| (index, self.data_len(index, block, volume)))
             .collect();
         for (index, &len) in &data {
             require!(

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use scsi::{StoreError, ZoneCondition};
 
-use crate::engine::store::{Frozen, MAX_SIZE, PAGE_SIZE, Volume};
+use crate::engine::store::{Contents, MAX_SIZE, PAGE_SIZE, Volume};
 
 const START: u64 = MAX_SIZE;
 const WORD: u64 = 8;
@@ -95,34 +95,13 @@ pub fn flush(volume: &mut Volume, index: u64) -> Result<(), StoreError> {
 }
 
 /// Those of the first `count` zones that are not empty.
-pub fn used(volume: &Volume, count: u64) -> BTreeMap<u64, Entry> {
-    collect(
-        count,
-        |offset| volume.extent(offset, 1).mapped,
-        |offset, page| volume.read(offset, page),
-    )
-}
-
-/// The same at an instant.
-pub fn used_at(instant: &Frozen, count: u64) -> BTreeMap<u64, Entry> {
-    collect(
-        count,
-        |offset| instant.extent(offset, 1).mapped,
-        |offset, page| instant.read(offset, page),
-    )
-}
-
-fn collect(
-    count: u64,
-    is_mapped: impl Fn(u64) -> bool,
-    read: impl Fn(u64, &mut [u8]),
-) -> BTreeMap<u64, Entry> {
+pub fn used(contents: &impl Contents, count: u64) -> BTreeMap<u64, Entry> {
     let (mut found, mut page) = (BTreeMap::new(), [0; PAGE_SIZE as usize]);
     for first in (0..count)
         .step_by((PAGE_SIZE / WORD) as usize)
-        .filter(|&first| is_mapped(offset_of(first)))
+        .filter(|&first| contents.extent(offset_of(first), 1).mapped)
     {
-        read(offset_of(first), &mut page);
+        contents.read(offset_of(first), &mut page);
         let entries = page
             .as_chunks()
             .0
