@@ -22,6 +22,7 @@ mod marks;
 mod record;
 mod recording;
 mod report;
+mod rules;
 mod runs;
 mod schedule;
 mod search;

@@ -17,18 +17,14 @@ use super::files::{self, Listing, MountPoints};
 use super::isolation::Isolation;
 use super::marks::Marks;
 use super::recording::{Plan, Run, Version};
+use super::rules::Rules;
 use super::schedule::Scheduler;
 use super::server::{self, Parent};
 use super::spec::{Fault, FaultKind, Schedule, Script};
 use super::timeline::{Entry, Timeline};
 use super::trace::{Event, Scope, Tracer};
-use crate::api::{EntryDetail, Log, LogRequest, Request, Rule, RuleReport};
+use crate::api::{EntryDetail, Log, LogRequest, Request};
 use crate::host::{commit_journal, monotonic_time};
-
-/// A disk that answers at once never sees two writes in flight. A filesystem's own are in order, so only a
-/// raw disk is worth the long wait.
-const RAW_DELAY: &str = "delay --on write --delay 20ms --count 100";
-const DELAY: &str = "delay --on write --delay 1ms --count 1000";
 
 #[derive(Debug, thiserror::Error)]
 #[error("the log is full, so the disk has refused writes")]
@@ -61,6 +57,7 @@ pub struct Recorded {
 struct Recorder<'a> {
     tracer: Tracer,
     scheduler: Scheduler<'a>,
+    rules: Rules<'a>,
     points: &'a MountPoints,
     channel: Marks,
     marks: Vec<Entry>,
@@ -124,6 +121,9 @@ impl Recorder<'_> {
             }
         }
         self.scheduler.before(call);
+        if self.scheduler.races_with_writeback(call) {
+            self.rules.slow_the_next_write()?;
+        }
         // It is made only now, after whatever was done at its stop.
         call.time = monotonic_time();
         Ok(())
@@ -152,48 +152,6 @@ impl Parent for Recorder<'_> {
             }
         }
     }
-}
-
-/// Returns each rule's disk and id.
-fn add_rules(disks: &Disks, task: &Task) -> Result<Vec<(String, u64)>> {
-    let mut rules = Vec::new();
-    for (index, disk) in disks.all.iter().enumerate() {
-        let texts = match (&task.plan, task.strike) {
-            (Plan::Fault(fault), Some((struck, after))) if struck == index => {
-                let on = Fault {
-                    number: None,
-                    ..*fault
-                };
-                vec![format!("error --on {on} --after {after} --count 1")]
-            }
-            (Plan::Fault(_), _) => Vec::new(),
-            _ if disks.spec.has_folder() => vec![DELAY.to_owned()],
-            _ => vec![RAW_DELAY.to_owned(), DELAY.to_owned()],
-        };
-        for text in texts {
-            let (name, rule) = (disk.name.clone(), Rule::parse(&text)?);
-            let id = disks.spec.client.ask(&Request::FaultAdd {
-                name: name.clone(),
-                rule,
-            })?;
-            rules.push((name, id));
-        }
-    }
-    Ok(rules)
-}
-
-/// Returns whether any has struck.
-fn clear_rules(disks: &Disks, rules: Vec<(String, u64)>) -> Result<bool> {
-    let (client, mut has_struck) = (&disks.spec.client, false);
-    for (name, id) in rules {
-        let all: Vec<RuleReport> = client.ask(&Request::FaultList { name: name.clone() })?;
-        // The program may have cleared it.
-        if let Some(rule) = all.iter().find(|rule| rule.id == id) {
-            has_struck |= rule.hits > 0;
-            client.ask::<()>(&Request::FaultClear { name, id: Some(id) })?;
-        }
-    }
-    Ok(has_struck)
 }
 
 /// Writes out the page cache, without the flush that the program may have forgotten.
@@ -249,6 +207,7 @@ pub fn record(disks: &mut Disks, task: Task) -> Result<Recorded> {
     let mut recorder = Recorder {
         tracer: Tracer::new(scope, task.is_traced),
         scheduler: Scheduler::new(schedule, &mounted, spec.seed),
+        rules: Rules::new(disks),
         points: &points,
         channel,
         marks: Vec::new(),
@@ -281,7 +240,7 @@ pub fn record(disks: &mut Disks, task: Task) -> Result<Recorded> {
     }
     let (mut has_hung, mut has_struck) = (false, false);
     if let Some(script) = task.script.filter(|_| failure.is_none()) {
-        let rules = add_rules(disks, &task)?;
+        recorder.rules.begin(&task.plan, task.strike)?;
         if let Plan::Fault(Fault {
             kind: FaultKind::Space,
             number: Some(number),
@@ -308,7 +267,7 @@ pub fn record(disks: &mut Disks, task: Task) -> Result<Recorded> {
         };
         has_hung = status.is_none();
         disks.end_processes();
-        has_struck = clear_rules(disks, rules)? || !recorder.fillers.is_empty();
+        has_struck = recorder.rules.clear()? || !recorder.fillers.is_empty();
     }
     disks.end_processes();
     recorder.take_marks(true);

@@ -25,6 +25,8 @@ const MOST_KINDS: usize = 300;
 const MOST_STEPS: usize = 8;
 const PIECES_OF_A_MAPPING: u64 = 4;
 const MOST_FILES: usize = 400;
+/// Each costs a slow write.
+const MOST_RACES: u32 = 16;
 
 struct Dirty {
     file: FileId,
@@ -45,6 +47,7 @@ pub struct Scheduler<'a> {
     /// The calls at which it could have acted, and those at which it has not.
     chances: u64,
     pub skipped: u64,
+    races: u32,
     /// The first commit or writeback that has failed.
     pub error: Option<String>,
 }
@@ -99,6 +102,7 @@ impl<'a> Scheduler<'a> {
             kinds: HashMap::new(),
             chances: 0,
             skipped: 0,
+            races: 0,
             error: None,
         }
     }
@@ -176,6 +180,27 @@ impl<'a> Scheduler<'a> {
             self.write_back_from(first, |_| is_mapped);
         }
         self.dirty.retain(|dirty| !covers(dirty.file));
+    }
+
+    /// ext4 starts the writeback of a file that is about to replace another, but a commit does not wait for its end.
+    /// The commit after this call then overtakes the data only if the disk is slow.
+    pub fn races_with_writeback(&mut self, call: &Call) -> bool {
+        let replaces = matches!(
+            call.action,
+            Action::Rename {
+                replaced: Some(_),
+                ..
+            }
+        );
+        let mut unsynced = self.dirty.iter().chain(&self.mapped);
+        if self.schedule != Schedule::Mixed
+            || !replaces
+            || !unsynced.any(|piece| piece.file == call.file)
+        {
+            return false;
+        }
+        self.races += 1;
+        self.races <= MOST_RACES
     }
 
     fn hold(&mut self, file: FileId, path: &Path) {

@@ -119,6 +119,7 @@ test_a_state_of_each_class_is_real() {
   assert_real data-before-log 'echo 1 1<>log; echo 1 1<>data; write_back data 0 4k'
   assert_real long-append 'sh -c "${wrong/,fsync/}"; write_back log 4k 4k; sleep 3'
   assert_real long-overwrite 'sh -c "${wrong/,fsync/}"; write_back page 0 8k' '[ $(sort -u $MNT/page | wc -l) = 1 ]'
+  assert_real replace-before-data 'echo new >draft; tcmu-mem fault add d delay --on write --delay 20s --count 1; mv draft config; sleep 3'
   assert_real no-fsync 'echo 1 1<>balance; echo saved >"$MARKS"; sleep 3'
   COMMIT=60 assert_real rename-not-synced 'echo new >draft; sync draft; mv draft config; echo saved >"$MARKS"'
 }
