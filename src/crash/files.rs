@@ -1,6 +1,6 @@
 //! The files under the mount points: their names, their digests, and how two states of them differ.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File, Metadata};
 use std::hash::{Hash, Hasher};
 use std::io::{self, Read};
@@ -28,6 +28,8 @@ pub struct MountPoints(pub Vec<PathBuf>);
 pub type Listing = BTreeMap<String, Listed>;
 /// The digest of each file that is not a folder.
 pub type Digests = BTreeMap<String, u64>;
+
+pub type Stamps = HashMap<String, (FileId, u64, i64, i64)>;
 
 pub struct Listed {
     pub path: PathBuf,
@@ -176,6 +178,12 @@ impl Listed {
             mode: file.mode() & 0o7777,
         }
     }
+}
+
+pub fn stamps(listing: &Listing) -> Stamps {
+    let all = listing.iter();
+    all.map(|(name, file)| (name.clone(), file.stamp()))
+        .collect()
 }
 
 /// Those that are named in `skipped` are not read.

@@ -7,6 +7,7 @@
 //! | Check | `search` hands states to `jobs`, which `check` them on their `disks` |
 //! | Explain | `causes`, `fates`, `diagnose` and `describe` make the `report` |
 
+mod blind_spots;
 mod calls;
 mod causes;
 mod check;

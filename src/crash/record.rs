@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -194,6 +194,12 @@ pub fn record(disks: &mut Disks, task: Task) -> Result<Recorded> {
             .iter()
             .filter_map(|device| device.number())
             .collect(),
+        filesystems: mounted
+            .0
+            .iter()
+            .flat_map(std::fs::metadata)
+            .map(|point| point.dev())
+            .collect(),
         outputs: channel.outputs()?,
     };
     let schedule = match task.plan {
@@ -201,9 +207,11 @@ pub fn record(disks: &mut Disks, task: Task) -> Result<Recorded> {
         Plan::Fault(_) => Schedule::Lazy,
         Plan::Recovery { .. } => Schedule::Eager,
     };
+    // A recording may be checked later with no check. After a fault, that takes more than the run's own versions.
     let keeps_versions = !is_recovery
         && spec.has_folder()
-        && (spec.check.is_none() || spec.save_recording.is_some() && spec.server.is_none());
+        && (spec.check.is_none()
+            || spec.save_recording.is_some() && spec.server.is_none() && spec.faults.is_empty());
     let mut recorder = Recorder {
         tracer: Tracer::new(scope, task.is_traced),
         scheduler: Scheduler::new(schedule, &mounted, spec.seed),
@@ -238,6 +246,8 @@ pub fn record(disks: &mut Disks, task: Task) -> Result<Recorded> {
     if !is_recovery && (spec.server.is_some() || !spec.faults.is_empty()) {
         began = monotonic_time();
     }
+    let when_ready = (spec.server.is_some() && !is_recovery && spec.has_folder())
+        .then(|| files::stamps(&points.list()));
     let (mut has_hung, mut has_struck) = (false, false);
     if let Some(script) = task.script.filter(|_| failure.is_none()) {
         recorder.rules.begin(&task.plan, task.strike)?;
@@ -305,6 +315,12 @@ pub fn record(disks: &mut Disks, task: Task) -> Result<Recorded> {
     let hindered = scheduler
         .error
         .map(|error| format!("the schedule {schedule} was not followed throughout: {error}"));
+    let has_idled =
+        matches!(task.plan, Plan::Schedule(_)) && when_ready == Some(files::stamps(&listing));
+    let idle = has_idled.then(|| {
+        "nothing changed under $MNT once the server was ready, so only its start is tested"
+            .to_owned()
+    });
     calls.sort_by_key(|call| call.time);
     Ok(Recorded {
         run: Run {
@@ -324,6 +340,6 @@ pub fn record(disks: &mut Disks, task: Task) -> Result<Recorded> {
         has_struck,
         has_used_ptrace: tracer.has_seen_ptrace(),
         listing,
-        warnings: unseen.chain(hindered).collect(),
+        warnings: unseen.chain(hindered).chain(idle).collect(),
     })
 }

@@ -168,6 +168,9 @@ pub struct Report {
     /// The first failure, for each disk: the disk that has its log, and the point there.
     #[serde(skip)]
     pub smallest: Vec<(String, Point)>,
+    /// Its recoveries were recorded for this test, and are in no file.
+    #[serde(skip)]
+    pub has_unsaved_runs: bool,
 }
 
 impl LostWrite {

@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::calls::FileId;
 use super::disks::Disks;
-use super::files::{Digests, Listing};
+use super::files::{Digests, Stamps, stamps};
 use super::isolation::Isolation;
 use super::record::{self, LogIsFull, Recorded, Task};
 use super::recording::{Plan, Recording, Run, State};
@@ -24,14 +23,6 @@ use crate::api::{
 const MOST_LOGS: u64 = 500;
 /// A run with a fault has hung once it takes so many times as long as one without, and a check's time more.
 const PATIENCE: u32 = 10;
-
-type Stamps = HashMap<String, (FileId, u64, i64, i64)>;
-
-fn stamps(listing: &Listing) -> Stamps {
-    let all = listing.iter();
-    all.map(|(name, file)| (name.clone(), file.stamp()))
-        .collect()
-}
 
 /// What the program had said by then. None stands for its end.
 type Said = Option<Vec<Option<String>>>;
@@ -228,17 +219,18 @@ impl Program<'_> {
             ),
         }
         let has_marks = entries.iter().any(|entry| entry.kind == LogKind::Mark);
-        ensure!(
-            self.is_traced || spec.check.is_some() || !has_marks,
-            "the folder's version at a mark cannot be taken unless the program can be stopped; give a check"
-        );
-        ensure!(
-            spec.check.is_some()
-                || entries
-                    .iter()
-                    .all(|entry| entry.kind != LogKind::Mark || entry.logged_as.is_none()),
-            "a mark was made without $TCMU_MEM_MARKS, as under sudo, so the folder's version at it is not known; keep that variable, or give a check"
-        );
+        let is_logged = |entry: &Entry| entry.kind == LogKind::Mark && entry.logged_as.is_some();
+        let unknown_versions = if has_marks && !self.is_traced {
+            Some(
+                "the folder's version at a mark cannot be taken unless the program can be stopped; give a check",
+            )
+        } else {
+            entries.iter().any(is_logged).then_some("a mark was made without $TCMU_MEM_MARKS, as under sudo, so the folder's version at it is not known; keep that variable, or give a check")
+        };
+        if let Some(cause) = unknown_versions {
+            ensure!(spec.check.is_some(), cause);
+            recorded.run.versions.clear();
+        }
         self.recording.add(spec, recorded)
     }
 
@@ -355,7 +347,8 @@ impl Program<'_> {
                     ),
                 );
             }
-            let mut versions = std::mem::take(&mut recorded.run.versions);
+            let (mut versions, mut has_own_version) =
+                (std::mem::take(&mut recorded.run.versions), false);
             versions.retain_mut(|version| {
                 match right.get(&marks_by(&recorded.run, version.time)) {
                     Some(files) => {
@@ -363,9 +356,17 @@ impl Program<'_> {
                         true
                     }
                     // A filesystem that has shut down shows no file, and any state has all of no files.
-                    None => version.time == 0 || !version.files.is_empty(),
+                    None if version.files.is_empty() => version.time == 0,
+                    None => {
+                        has_own_version |= (1..u64::MAX).contains(&version.time);
+                        true
+                    }
                 }
             });
+            if has_own_version {
+                let warning = "after a fault the program made a mark that it does not make otherwise, or with other files, so whatever it had left then counts as a whole version; give a check";
+                self.recording.warn(spec, warning.to_owned());
+            }
             recorded.run.versions = versions;
             // Runs differ a little, so a late point may not come again.
             if recorded.has_struck {

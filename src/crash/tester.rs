@@ -1,9 +1,8 @@
 //! The test from its start to its report.
 
-use std::os::unix::ffi::OsStrExt;
-
 use anyhow::{Context, Result, bail, ensure};
 
+use super::blind_spots::warn_of_blind_spots;
 use super::causes::Explainer;
 use super::check::{Checker, Finding, Verdict};
 use super::disks::{self, Disks};
@@ -25,55 +24,6 @@ fn checker<'a>(spec: &'a CrashSpec, recording: &'a Recording) -> Checker<'a> {
         disks: Disks::new(spec, &spec.jobs[0]),
         recording,
     }
-}
-
-/// Warns of a test that cannot find what its user is likely to look for.
-fn warn_of_blind_spots(spec: &CrashSpec, recording: &mut Recording) -> Result<()> {
-    let first = &recording.runs[0];
-    let has_marks = first
-        .timeline
-        .marks_before(first.timeline.end())
-        .next()
-        .is_some();
-    if spec
-        .server
-        .as_ref()
-        .is_some_and(|server| server.ready.is_none())
-    {
-        recording.warn(spec, "nothing asks whether the server is ready, so one that does not come up on a state is no failure".to_owned());
-    }
-    let first = &recording.runs[0];
-    let warning = match &spec.check {
-        Some(check)
-            if !has_marks
-                && check
-                    .text
-                    .as_bytes()
-                    .windows(5)
-                    .any(|word| word == b"MARKS") =>
-        {
-            "the check reads $MARKS, and the program made no mark, so nothing was promised and durability is not tested"
-        }
-        None if first.versions.is_empty() => bail!(
-            "the recording was made with a check, and has no versions of the folder; give a check"
-        ),
-        None if !has_marks && first.versions[0].files.is_empty() => bail!(
-            "the folder began empty and the program made no mark, so any files would pass; put the old files there first, make marks or give a check"
-        ),
-        None if first
-            .versions
-            .last()
-            .is_some_and(|end| end.files.is_empty()) =>
-        {
-            "the folder ended empty, so any files pass; give a check"
-        }
-        _ if spec.marks_are_printed && !has_marks => {
-            "the program printed no line, so nothing was promised and durability is not tested"
-        }
-        _ => return Ok(()),
-    };
-    recording.warn(spec, warning.to_owned());
-    Ok(())
 }
 
 /// Runs the check on the disks as the program has left them, with no crash.
@@ -416,9 +366,7 @@ pub fn test(spec: &CrashSpec, on_checked: &dyn Fn()) -> Result<Report> {
     )?;
     // These are of this check, and the recording may get another.
     let mut later_warnings = recording.warnings.split_off(recorded_warnings);
-    if recording.runs.len() > recorded_runs {
-        save(&recording)?;
-    }
+    let has_unsaved_runs = recording.runs.len() > recorded_runs && save(&recording)?.is_none();
     let mut warn = |warning: String| {
         (spec.client.on_warning)(&warning);
         later_warnings.push(warning);
@@ -486,6 +434,7 @@ pub fn test(spec: &CrashSpec, on_checked: &dyn Fn()) -> Result<Report> {
         runs: recording.runs.iter().enumerate().map(summary).collect(),
         warnings: [recording.warnings.clone(), later_warnings].concat(),
         checked: checked.iter().enumerate().map(listed).collect(),
+        has_unsaved_runs,
         smallest: smallest.unwrap_or_default(),
         causes,
         failures: failures.into_iter().map(|(_, failure)| failure).collect(),

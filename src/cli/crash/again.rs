@@ -49,7 +49,6 @@ pub struct Again {
     words: Vec<String>,
     /// As it was given, for a state that no flag can name.
     whole: Vec<String>,
-    has_recording: bool,
 }
 
 impl Again {
@@ -90,15 +89,11 @@ impl Again {
                 path.to_string_lossy().into_owned(),
             ]);
         }
-        Again {
-            words,
-            whole,
-            has_recording: recording.is_some(),
-        }
+        Again { words, whole }
     }
 
     /// This command, made to check that state alone and to keep it.
-    pub fn command_for(&self, failure: &Failure) -> String {
+    pub fn command_for(&self, failure: &Failure, has_unsaved_runs: bool) -> String {
         let join = |words: &[String]| {
             shlex::try_join(words.iter().map(String::as_str))
                 .expect("no argument holds a zero byte")
@@ -109,7 +104,7 @@ impl Again {
             Plan::Schedule(Schedule::Lazy) => {}
             Plan::Schedule(schedule) => add("--schedules", schedule.to_string()),
             Plan::Fault(fault) => add("--fail", fault.to_string()),
-            Plan::Recovery { number, .. } if self.has_recording => {
+            Plan::Recovery { number, .. } if !has_unsaved_runs => {
                 add("--recovery", number.to_string())
             }
             Plan::Recovery { .. } => return join(&self.whole),

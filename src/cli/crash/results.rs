@@ -142,7 +142,7 @@ impl<'a> Outputs<'a> {
         let recording = spec.save_recording.as_ref().or(spec.recording.as_ref());
         let again = Again::new(std::env::args_os(), recording.map(PathBuf::as_path));
         for failure in &mut report.failures {
-            failure.command = again.command_for(failure);
+            failure.command = again.command_for(failure, report.has_unsaved_runs);
         }
         let mut kept = Vec::new();
         let preserved = self.preserve(model, spec, &report.smallest, &mut kept);

@@ -36,6 +36,8 @@ pub struct Scope {
     pub points: MountPoints,
     /// The disks' device numbers.
     pub devices: Vec<u64>,
+    /// Those of the filesystems at the mount points.
+    pub filesystems: Vec<u64>,
     /// The device and the inode of each file whose lines are marks.
     pub outputs: Vec<(u64, u64)>,
 }
@@ -101,11 +103,15 @@ impl Decoder {
             return None;
         }
         let name = || self.scope.points.name_of(&fs::read_link(&link).ok()?);
-        let (folder, name) = self
+        let named = self
             .names
             .entry((file.dev(), file.ino()))
-            .or_insert_with(name)
-            .clone()?;
+            .or_insert_with(name);
+        if named.is_none() && self.scope.filesystems.contains(&file.dev()) {
+            self.unseen
+                .insert("another mount of its filesystem than $MNT");
+        }
+        let (folder, name) = named.clone()?;
         Some((name, FileId::of(folder, file), link))
     }
 

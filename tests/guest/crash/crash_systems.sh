@@ -96,6 +96,15 @@ test_a_second_crash_finds_a_wrong_recovery() {
 }
 
 # marks: long one-cpu timeout=240
+test_a_second_crash_that_is_in_no_file_is_found_again() {
+  local recovers='[ ! -e $MNT/file ] || { : >$MNT/lock; [ ! -e $MNT/copy ] && : >$MNT/copy && rm $MNT/copy $MNT/lock; }'
+  crash_exits_with 0 --states 1 --schedules lazy --run 'echo new >$MNT/file' --check true --save-recording r
+  crash_exits_with 1 --recording r --schedules lazy --depth 2 --states 20 --check "$recovers"
+  capture sh -c "$(jq -r '.failures[0].command' <<<"$output")"
+  assert_eq "$status" 1
+}
+
+# marks: long one-cpu timeout=240
 test_a_right_recovery_survives_a_second_crash() {
   journaled_server 0 'cat journal 1<>file && sync file && rm journal' --depth 2 --states 80
   assert_ge "$(reported '[.checked[] | select(.run | startswith("recovery"))] | length')" 20
@@ -141,4 +150,27 @@ test_a_test_that_cannot_fail_is_no_pass() {
   crash_exits_with 3 --recording recording --mount-options absent --check true
   crash_exits_with 3 --schedules lazy --setup 'echo old >$MNT/f' \
     --run 'echo new >$MNT/f; env -u TCMU_MEM_MARKS tcmu-mem mark saved'
+  crash_exits_with 3 --schedules lazy --setup 'echo old >$MNT/f' --run 'cp $MNT/f $MNT/copy'
+  crash_exits_with 0 --fail space --states 2 --setup 'echo old >$MNT/f' --run 'seq 9999 >$MNT/f' --check true \
+    --save-recording faults
+  crash_exits_with 3 --recording faults
+}
+
+assert_warns() { # TEXT OPTION...
+  crash_exits_with 0 --states 2 "${@:2}"
+  assert_contains "$(reported .warnings)" "$1"
+}
+
+# marks: long one-cpu
+test_a_pass_that_says_little_has_a_warning() {
+  start_daemon
+  echo '[ ! -s $MARKS ] || [ -s $MNT/f ]' >check
+  assert_warns 'the check reads $MARKS' --schedules lazy --run 'echo new >$MNT/f' --check 'sh check'
+  assert_warns 'any files pass' --schedules lazy --marks stdout --run 'echo starting; echo new >$MNT/f'
+  assert_warns 'a mark that it does not make otherwise' --fail space --marks stdout --setup 'echo old >$MNT/f' \
+    --run 'seq 9999 >$MNT/f; sync; echo saved $$'
+  mkdir other
+  assert_warns 'another mount' --schedules lazy --run 'mount --bind $MNT other && echo new >other/f' --check true
+  assert_warns 'only its start is tested' --schedules lazy --server 'touch $MNT/up; sleep 1000' --ready 'test -e $MNT/up' \
+    --run true --check true
 }
