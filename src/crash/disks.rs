@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -100,8 +101,13 @@ impl<'a> Disks<'a> {
     }
 
     fn shell_as_caller(&self, script: &Script) -> Command {
-        let mut shell = Command::new("sh");
-        shell.arg("-c").arg(&script.text).stdin(Stdio::null());
+        // With a PATH of its own to search, it would be started by a fork, which is slower.
+        let mut shell = Command::new("/bin/sh");
+        shell
+            .arg0("sh")
+            .arg("-c")
+            .arg(&script.text)
+            .stdin(Stdio::null());
         // For `tcmu-mem mark`.
         let mut path = std::env::var_os("PATH").unwrap_or_default();
         path.push(":");
@@ -226,7 +232,17 @@ impl<'a> Disks<'a> {
     /// Also what a command has mounted or assembled itself, which would write what it remembers over the next state.
     pub fn unmount(&mut self) -> Result<()> {
         let devices = self.devices();
-        own_namespace::unmount(&self.points.0, &devices, EXIT_TIMEOUT)?;
+        // The search for other mounts costs a good part of a state, and there are none if ours alone had the disks.
+        let is_free = self.is_plain()
+            && self
+                .points
+                .0
+                .iter()
+                .all(|point| nix::mount::umount(point).is_ok())
+            && devices.iter().all(|device| device.claim().is_ok());
+        if !is_free {
+            own_namespace::unmount(&self.points.0, &devices, EXIT_TIMEOUT)?;
+        }
         // A FUSE server ends by itself, once it has written what it holds.
         for server in std::mem::take(&mut self.spared) {
             server.ends_within(Duration::from_secs(5));
@@ -239,20 +255,9 @@ impl<'a> Disks<'a> {
         Ok(())
     }
 
-    /// After a mount on which no command has run. If that was ours, there is nothing to look for.
-    pub fn unmount_unused(&mut self) -> Result<()> {
-        let is_ours =
-            self.spec.mount.is_none() && self.spec.mkfs.is_none() && self.spec.has_folder();
-        match is_ours
-            && self
-                .points
-                .0
-                .iter()
-                .all(|point| nix::mount::umount(point).is_ok())
-        {
-            true => Ok(()),
-            false => self.unmount(),
-        }
+    /// Whether each disk holds a filesystem that we make and mount, with nothing in between.
+    fn is_plain(&self) -> bool {
+        self.spec.mount.is_none() && self.spec.mkfs.is_none() && self.spec.has_folder()
     }
 
     fn take_down(&self, devices: &[BlockDevice]) {
@@ -270,8 +275,12 @@ impl<'a> Disks<'a> {
         };
         let began = Instant::now();
         loop {
-            let flushed = device
-                .partitions()
+            let partitions = if self.is_plain() {
+                Vec::new()
+            } else {
+                device.partitions()
+            };
+            let flushed = partitions
                 .iter()
                 .try_for_each(|part| part.while_uncached(|| Ok(())));
             match flushed.and_then(|()| device.while_uncached(&change)) {

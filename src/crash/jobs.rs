@@ -25,7 +25,6 @@ pub enum Order {
     Mount,
     /// And then unmount.
     Check(State),
-    /// With no check.
     Unmount,
 }
 
@@ -69,7 +68,7 @@ fn serve(mut checker: Checker, channel: &mut Channel) -> Result<()> {
             Order::Check(state) => {
                 Answer::Checked(checker.check(&state, &checker.recording.marks(&state))?)
             }
-            Order::Unmount => checker.disks.unmount_unused().map(|()| Answer::Unmounted)?,
+            Order::Unmount => checker.disks.unmount().map(|()| Answer::Unmounted)?,
         };
         channel.send(&Ok::<_, Error>(answer))?;
     }

@@ -1,5 +1,6 @@
 //! A block device of this machine, as sysfs shows it.
 
+use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -134,20 +135,26 @@ impl BlockDevice {
         }
     }
 
-    /// Runs a change to the bytes beneath it, such that its page cache neither writes old ones back nor keeps
-    /// them. It waits in this process, so it is not for the daemon.
-    pub fn while_uncached<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut options = std::fs::File::options();
+    /// Fails while it is mounted or built on.
+    pub fn claim(&self) -> Result<File> {
+        let mut options = File::options();
         let opened = options
             .read(true)
             .custom_flags(libc::O_EXCL)
             .open(self.path());
-        let device = opened.with_context(|| {
+        opened.with_context(|| {
             format!(
                 "cannot have {} to itself; something still uses it",
                 self.path()
             )
-        })?;
+        })
+    }
+
+    /// Runs a change to the bytes beneath it, such that its page cache neither writes old ones back nor keeps
+    /// them. It waits in this process, so it is not for the daemon.
+    pub fn while_uncached<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
+        let device = self.claim()?;
+
         // udev leaves a locked device alone.
         device.lock()?;
         sys::drop_page_cache(&device)?;

@@ -74,6 +74,13 @@ test_the_check_is_checked_first() {
   assert_eq "$(reported '.causes | map([.class, .states])')" '[["no-crash",4]]'
 }
 
+# marks: long one-cpu
+test_a_check_may_leave_other_mounts_of_its_folder() {
+  mkdir other
+  crash_exits_with 0 --states 4 --schedules lazy --run 'echo new >$MNT/file' --check '! mountpoint -q other && mount --bind $MNT other'
+  crash_exits_with 0 --states 4 --schedules lazy --run 'echo new >$MNT/file' --check '[ -d $MNT/lost+found ] && mount -t tmpfs none $MNT'
+}
+
 # marks: long
 test_checks_that_disturb_each_other_raise_no_alarm() {
   local listens='socat TCP-LISTEN:7777,bind=127.0.0.1,reuseaddr,fork EXEC:true & sleep 2; kill -0 $!'
