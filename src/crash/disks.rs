@@ -4,8 +4,9 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -102,7 +103,9 @@ impl<'a> Disks<'a> {
 
     fn shell_as_caller(&self, script: &Script) -> Command {
         // With a PATH of its own to search, it would be started by a fork, which is slower.
-        let mut shell = Command::new("/bin/sh");
+        static SHELL: LazyLock<PathBuf> =
+            LazyLock::new(|| host::find_program("sh").unwrap_or("/bin/sh".into()));
+        let mut shell = Command::new(&*SHELL);
         shell
             .arg0("sh")
             .arg("-c")

@@ -65,6 +65,9 @@ pub struct Recording {
     pub runs: Vec<Run>,
     /// The files that no run has changed.
     pub untouched: HashSet<String>,
+    /// Those that only a run with a fault has changed, or hidden: a filesystem that has shut down shows no file.
+    #[serde(default)]
+    pub touched_by_faults: HashSet<String>,
     /// The points at which a fault was not tried.
     pub untried_faults: u64,
     pub has_faults: bool,

@@ -141,6 +141,7 @@ impl Program<'_> {
         if let Some(first) = self.recording.runs.first() {
             self.disks.load(first, &Point::default())?;
         }
+        let has_fault = matches!(plan, Plan::Fault(_));
         let task = Task {
             plan,
             strike,
@@ -150,10 +151,14 @@ impl Program<'_> {
             timeout,
         };
         let recorded = record::record(&mut self.disks, task)?;
-        let is_untouched = |name: &String| {
-            recorded.listing.get(name).map(|file| file.stamp()) == self.before.get(name).copied()
-        };
-        self.recording.untouched.retain(is_untouched);
+        self.recording.untouched.retain(|name| {
+            let stamp = recorded.listing.get(name).map(|file| file.stamp());
+            let is_untouched = stamp == self.before.get(name).copied();
+            if has_fault && !is_untouched {
+                self.recording.touched_by_faults.insert(name.clone());
+            }
+            is_untouched
+        });
         Ok(recorded)
     }
 

@@ -25,8 +25,9 @@ const MOST_KINDS: usize = 300;
 const MOST_STEPS: usize = 8;
 const PIECES_OF_A_MAPPING: u64 = 4;
 const MOST_FILES: usize = 400;
-/// Each costs a slow write.
-const MOST_RACES: u32 = 16;
+/// Each race costs a slow write. After the first ones, only the first few of a kind get one.
+const FIRST_RACES: u32 = 16;
+const MOST_RACES: u32 = 100;
 
 struct Dirty {
     file: FileId,
@@ -48,6 +49,7 @@ pub struct Scheduler<'a> {
     chances: u64,
     pub skipped: u64,
     races: u32,
+    races_by_kind: HashMap<String, u32>,
     /// The first commit or writeback that has failed.
     pub error: Option<String>,
 }
@@ -103,6 +105,7 @@ impl<'a> Scheduler<'a> {
             chances: 0,
             skipped: 0,
             races: 0,
+            races_by_kind: HashMap::new(),
             error: None,
         }
     }
@@ -199,8 +202,14 @@ impl<'a> Scheduler<'a> {
         {
             return false;
         }
-        self.races += 1;
-        self.races <= MOST_RACES
+        let seen = self.races_by_kind.entry(call.signature()).or_default();
+        *seen += 1;
+        // `mv` makes two calls, and the first fails.
+        let is_new = *seen <= 2 * FIRST_OF_A_KIND;
+        let races = self.races < if is_new { MOST_RACES } else { FIRST_RACES };
+        self.races += u32::from(races);
+        self.skipped += u64::from(!races);
+        races
     }
 
     fn hold(&mut self, file: FileId, path: &Path) {

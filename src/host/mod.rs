@@ -32,7 +32,7 @@ pub use machine::{
     dev_is_devtmpfs, kernel_release, kernel_version, monotonic_time, random_hex, total_memory,
     ublk_oopses,
 };
-pub use modules::{can_load, load_module, system_tool};
+pub use modules::{can_load, find_program, load_module, system_tool};
 pub use mount::filesystem::{Filesystem, commit_journal, file_extents, files_under};
 pub use mount::namespaces::hold_mount_namespace;
 pub use process::account::Account;

@@ -1,9 +1,10 @@
-//! Kernel modules.
+//! Kernel modules, and the system's programs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
+use nix::unistd::{AccessFlags, access};
 
 use crate::api::require;
 
@@ -22,6 +23,13 @@ pub fn system_tool(name: &str) -> Command {
         .stdout(Stdio::null())
         .stderr(Stdio::null());
     command
+}
+
+/// The first of that name in `PATH`.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or("/usr/bin".into()))
+        .map(|folder| folder.join(name))
+        .find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
 }
 
 fn is_loaded(module: &str) -> bool {

@@ -12,7 +12,6 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::unistd::{AccessFlags, access};
 
 use super::console::inherited_file;
 use super::initramfs::LIBRARIES;
@@ -44,13 +43,10 @@ pub fn find_qemu() -> Result<PathBuf> {
         ),
     };
     let name = format!("qemu-system-{ARCH}");
-    std::env::split_paths(&std::env::var_os("PATH").unwrap_or("/usr/bin".into()))
-        .map(|folder| folder.join(&name))
-        .find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
-        .context(error!(
-            NotFound,
-            "{name} is not on PATH; install QEMU ({package} on Debian and Ubuntu)"
-        ))
+    crate::host::find_program(&name).context(error!(
+        NotFound,
+        "{name} is not on PATH; install QEMU ({package} on Debian and Ubuntu)"
+    ))
 }
 
 fn cpu_info(key: &str) -> Option<String> {

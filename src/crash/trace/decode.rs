@@ -16,6 +16,7 @@ use crate::host::monotonic_time;
 /// Of one run's written bytes, so many are kept.
 const MOST_KEPT: u64 = 64 << 20;
 const MOST_READ_AHEAD: u64 = 16 << 10;
+const OTHER_MOUNT: &str = "another mount of its filesystem than $MNT";
 /// The block layer has an errno for each kind of failure, and a filesystem passes it on.
 const DISK_ERRORS: [i32; 10] = [
     libc::EIO,
@@ -108,19 +109,18 @@ impl Decoder {
             .entry((file.dev(), file.ino()))
             .or_insert_with(name);
         if named.is_none() && self.scope.filesystems.contains(&file.dev()) {
-            self.unseen
-                .insert("another mount of its filesystem than $MNT");
+            self.unseen.insert(OTHER_MOUNT);
         }
         let (folder, name) = named.clone()?;
         Some((name, FileId::of(folder, file), link))
     }
 
     /// Also the file, if it exists.
-    fn by_path(&self, path: PathBuf) -> Option<(Target, Option<Metadata>)> {
-        let (folder, name) = self.scope.points.name_of(&path)?;
-        let file = fs::symlink_metadata(&path).ok();
+    fn by_path(&self, path: &Path) -> Option<(Target, Option<Metadata>)> {
+        let (folder, name) = self.scope.points.name_of(path)?;
+        let file = fs::symlink_metadata(path).ok();
         let id = file.as_ref().map(|file| FileId::of(folder, file));
-        Some(((name, id.unwrap_or_default(), path), file))
+        Some(((name, id.unwrap_or_default(), path.to_owned()), file))
     }
 
     fn find(
@@ -131,7 +131,15 @@ impl Decoder {
         follows: bool,
     ) -> Option<(Target, Option<Metadata>)> {
         let Operand::Descriptor(index) = operand else {
-            return self.by_path(task.resolve(operand, arguments, follows)?);
+            let path = task.resolve(operand, arguments, follows)?;
+            let found = self.by_path(&path);
+            if found.is_none()
+                && let Some(Ok(folder)) = path.parent().map(fs::metadata)
+                && self.scope.filesystems.contains(&folder.dev())
+            {
+                self.unseen.insert(OTHER_MOUNT);
+            }
+            return found;
         };
         let descriptor = arguments[index] as i32;
         let file = task.open_file(descriptor)?.metadata;
@@ -307,7 +315,7 @@ impl Decoder {
     }
 
     fn id_at(&self, path: &Path) -> Option<FileId> {
-        Some(self.by_path(path.to_owned())?.0.1)
+        Some(self.by_path(path)?.0.1)
     }
 }
 

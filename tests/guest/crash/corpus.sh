@@ -87,6 +87,14 @@ test_a_call_is_given_to_its_own_caller() {
   assert_eq "$(reported '.causes[0].culprit.stack[:2] | map(.function)')" '["put","unsynced"]'
 }
 
+# marks: long one-cpu
+test_a_rename_races_with_writeback_after_many_others() {
+  load_program replace-before-data
+  crash_exits_with 1 --states 200 --schedules mixed "${flags[@]}" \
+    --run 'cd $MNT && for step in $(seq 10); do echo $step >next && mv next progress; done && '"$wrong"
+  assert_cause "$class" "$call" "$function"
+}
+
 # Reaches a failing state of a program with no `crash`: STEPS are its first calls, with the kernel's own timer or
 # calls in between. After the power cut the program's own check must fail.
 assert_real() { # NAME STEPS [CHECK]

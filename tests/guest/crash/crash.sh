@@ -67,6 +67,12 @@ test_a_program_that_traces_or_cannot_run_twice_is_judged_on_one_run() {
 }
 
 # marks: long one-cpu
+test_commands_run_through_the_sh_in_path() {
+  mkdir bin && ln -s /bin/bash bin/sh
+  PATH=$PWD/bin:$PATH crash_exits_with 0 --schedules lazy --states 2 --run 'touch $MNT/file' --check '[[ -d $MNT ]]'
+}
+
+# marks: long one-cpu
 test_the_check_is_checked_first() {
   capture tcmu-mem crash --schedules lazy --run 'touch $MNT/file' --check 'no-such-checker $MNT'
   assert_matches "$status $output" '^3 .*the check cannot run.*no-such-checker'

@@ -151,6 +151,7 @@ test_a_test_that_cannot_fail_is_no_pass() {
   crash_exits_with 3 --schedules lazy --setup 'echo old >$MNT/f' \
     --run 'echo new >$MNT/f; env -u TCMU_MEM_MARKS tcmu-mem mark saved'
   crash_exits_with 3 --schedules lazy --setup 'echo old >$MNT/f' --run 'cp $MNT/f $MNT/copy'
+  crash_exits_with 3 --fs xfs --fail write --states 4 --setup 'echo old >$MNT/f' --run 'cp $MNT/f $MNT/copy && sync $MNT/copy'
   crash_exits_with 0 --fail space --states 2 --setup 'echo old >$MNT/f' --run 'seq 9999 >$MNT/f' --check true \
     --save-recording faults
   crash_exits_with 3 --recording faults
@@ -171,6 +172,9 @@ test_a_pass_that_says_little_has_a_warning() {
     --run 'seq 9999 >$MNT/f; sync; echo saved $$'
   mkdir other
   assert_warns 'another mount' --schedules lazy --run 'mount --bind $MNT other && echo new >other/f' --check true
+  assert_warns 'another mount' --schedules lazy --setup 'touch $MNT/f' --run 'mount --bind $MNT other && rm other/f' --check true
+  assert_warns 'its own files are not checked' --schedules lazy --mkfs 'mkfs.ext4 -q $DISK' --mount 'mount $DISK $MNT' \
+    --setup 'echo old >$MNT/f' --run 'cp $MNT/f $MNT/copy'
   assert_warns 'only its start is tested' --schedules lazy --server 'touch $MNT/up; sleep 1000' --ready 'test -e $MNT/up' \
     --run true --check true
 }
