@@ -35,6 +35,7 @@ assert_caught() { # FILESYSTEM NAME...
     load_program "$name"
     [[ $hidden_on != "$1" ]] || continue
     echo "$name"
+    if [[ $function ]]; then randomize_addresses; else randomize_addresses 0; fi
     crash_exits_with 1 --fs "$1" --states 60 "${flags[@]}" --run "$wrong"
     assert_cause "$class" "$call" "$function"
   done
@@ -82,6 +83,7 @@ test_every_twin_passes_on_btrfs() { all_twins_pass btrfs; }
 
 # marks: long one-cpu
 test_a_call_is_given_to_its_own_caller() {
+  randomize_addresses
   crash_exits_with 1 --states 10 --schedules lazy --setup ': >$MNT/file' \
     --run "$PREPARED/callers"' $MNT/file && tcmu-mem mark saved' --check '[ ! -s $MARKS ] || grep -qx xx $MNT/file'
   assert_eq "$(reported '.causes[0].culprit.stack[:2] | map(.function)')" '["put","unsynced"]'

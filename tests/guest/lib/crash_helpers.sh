@@ -9,6 +9,9 @@ crash_exits_with() { # STATUS OPTION...
   assert_eq "$status" "$1" 'the status'
 }
 
+# Stacks must be read right wherever a program is loaded, which in this guest is otherwise always the same place.
+randomize_addresses() { echo "${1:-2}" >/proc/sys/kernel/randomize_va_space; } # [0]
+
 reported() { jq -c "$1" <<<"$output"; } # FILTER
 
 # One of the report's causes has this class and names this call.
