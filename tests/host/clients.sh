@@ -17,6 +17,8 @@ prepare_on_host() {
   cp "$PROJECT/clients/go/example/bbolt_test.go" "$PREPARED/module/"
   sed '/tcmumem/d' "$PROJECT/clients/go/example/go.mod" >"$PREPARED/module/go.mod"
   (cd "$PREPARED/module" && checkout=$PREPARED sh -ec "$(doc_block docs/folders.md Go | sed '$d'); go mod vendor")
+  # pip would not install a version that it has.
+  "$PREPARED/tools/bin/pip" --quiet uninstall --yes tcmu-mem
   # It builds the last commit, in the quickest way.
   CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_TARGET_DIR=$PROJECT/target/from-git \
     url=file://$PROJECT PATH=$PREPARED/tools/bin:$PATH \

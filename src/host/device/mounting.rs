@@ -22,6 +22,8 @@ use crate::host::{
 
 /// For whoever only glances at the folder, as df does.
 const GLANCE: Duration = Duration::from_millis(300);
+/// A process that makes the folder busy may have left it before it is looked for, so the search is repeated.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(2);
 /// For killed processes to end, and for the last of a detached mount to go.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -246,13 +248,19 @@ impl Mounting {
             let _ = point.metadata();
             umount2(&point, MntFlags::MNT_EXPIRE)
         };
-        let is_busy =
-            while_busy(if kill { Duration::ZERO } else { GLANCE }, probe) == Err(Errno::EBUSY);
-        // The probe does not see the users of a copy.
-        let users = if is_busy || points.len() > 1 {
-            self.users(&point)
-        } else {
-            Vec::new()
+        let began = Instant::now();
+        let (is_busy, users) = loop {
+            let is_busy =
+                while_busy(if kill { Duration::ZERO } else { GLANCE }, probe) == Err(Errno::EBUSY);
+            // The probe does not see the users of a copy.
+            let users = if is_busy || points.len() > 1 {
+                self.users(&point)
+            } else {
+                Vec::new()
+            };
+            if !is_busy || !users.is_empty() || began.elapsed() > SEARCH_TIMEOUT {
+                break (is_busy, users);
+            }
         };
         match (
             users.iter().find(|&&user| self.is_spared(user)),

@@ -97,6 +97,15 @@ test_several_disks_lose_power_at_one_instant() {
   assert_nothing_left
 }
 
+# marks: long
+test_kill_is_not_refused_for_a_user_that_has_just_left() {
+  local folder
+  folder=$(tcmu-mem create d --size 32M --fs ext4)
+  touch "$folder/file" && sync
+  (while :; do sleep 0.02 <"$folder/file" || true; done) 2>/dev/null &
+  for _ in {1..15}; do tcmu-mem power-cycle d --kill; done
+}
+
 # marks: one-cpu
 test_the_manuals_folder() {
   assert_eq "$(run_doc_block docs/folders.md 'A folder that can lose power' | xargs)" kept
