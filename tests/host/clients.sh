@@ -113,5 +113,6 @@ test_the_guides_power_cut() {
   doc_block docs/guide.md "$heading" >test_save.py
   assert_contains "$(run_doc_block docs/guide.md "$heading" 2)" '1 passed'
   sed -i /fsync/d test_save.py
-  assert_refused '1 failed' run_doc_block docs/guide.md "$heading" 2
+  assert_fails run_doc_block docs/guide.md "$heading" 2
+  assert_contains "$output" '1 failed'
 }

@@ -25,6 +25,10 @@ pub enum OpenFlags {
     Argument(usize),
     /// First in the structure that the argument points to.
     Behind(usize),
+    #[cfg_attr(
+        not(target_arch = "x86_64"),
+        expect(dead_code, reason = "only x86 has that call")
+    )]
     Creat,
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::host::mount::table;
-use crate::host::{BlockDevice, Helper, Task, entries, file_name, read_attribute};
+use crate::host::{BlockDevice, Helper, Process, Task, entries, file_name, read_attribute};
 
 /// The machine's mounts and swap devices at one moment.
 pub struct Usage {
@@ -162,19 +162,32 @@ pub(super) fn loop_devices_on(device: &BlockDevice) -> Vec<BlockDevice> {
     .collect()
 }
 
+/// udev and the programs of its rules look at a device for a moment after every write to it.
+fn works_for_udev(pid: i32) -> bool {
+    let mut family = std::iter::successors(Process::with_pid(pid), |process| process.parent());
+    family.any(|process| {
+        let name = read_attribute(format!("/proc/{}/comm", process.pid));
+        matches!(
+            name.as_deref(),
+            Some("systemd-udevd" | "udevd" | "(udev-worker)")
+        )
+    })
+}
+
 fn opener(devices: &[BlockDevice]) -> Option<String> {
     let paths: Vec<PathBuf> = devices.iter().map(|device| device.path().into()).collect();
     entries("/proc").iter().find_map(|process| {
-        let pid: u32 = file_name(process)
+        let pid: i32 = file_name(process)
             .parse()
             .ok()
-            .filter(|&pid| pid != std::process::id())?;
+            .filter(|&pid| pid != std::process::id() as i32)?;
         let path = entries(process.join("fd"))
             .iter()
             .filter_map(|link| fs::read_link(link).ok())
             .find(|path| paths.contains(path))?;
-        // udev looks at a device for a moment after every write to it.
-        let name = read_attribute(process.join("comm")).filter(|name| !name.contains("udev"))?;
+        let name = read_attribute(process.join("comm")).filter(|_| !works_for_udev(pid))?;
+        // It may have ended, and its parent is then unknown.
+        Process::with_pid(pid)?;
         Some(format!(
             "{} is open in {name:?} (pid {pid})",
             path.display()

@@ -26,6 +26,26 @@ test_a_mounted_disk_grows_and_cannot_be_deleted() {
   assert_eq "$(disk_names)" two
 }
 
+# marks: long one-cpu
+test_a_program_of_udevs_is_no_user_of_a_disk() {
+  local disk
+  disk=$(tcmu-mem create d --size 8M)
+  cp /bin/sleep udev-test
+  ./udev-test 600 3<"$disk" &
+  wait_until 10 grep -q udev "/proc/$!/comm"
+  assert_refused 'open in "udev-test"' tcmu-mem delete d
+  kill $! && wait $! || true
+
+  printf '#!/bin/sh\nexec 3<"$1"\ntouch %s/opened\nsleep 5\n' "$PWD" >probe && chmod +x probe
+  mkdir -p /run/udev/rules.d
+  trap 'rm /run/udev/rules.d/99-probe.rules; udevadm control --reload' EXIT
+  echo "ACTION==\"change\", KERNEL==\"${disk##*/}\", RUN+=\"$PWD/probe $disk\"" >/run/udev/rules.d/99-probe.rules
+  udevadm control --reload
+  udevadm trigger "$disk"
+  wait_until 20 test -e opened
+  tcmu-mem delete d
+}
+
 # marks: long timeout=240
 test_multipath_rides_out_a_pulled_path() {
   local paths map sum
