@@ -19,7 +19,7 @@ pub use device::links::Link;
 pub use device::mounting::{Mount, Mounting, Step};
 pub use device::nodes;
 pub use device::own_namespace;
-pub use device::release::release;
+pub use device::release::{leaving_no_array, release};
 pub use device::task::Task;
 pub use device::uevent::{Uevents, udev_runs};
 pub use device::usage::Usage;

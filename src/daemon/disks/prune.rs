@@ -109,7 +109,7 @@ fn remove_backstore(backstore: &Backstore) -> Result<()> {
     while_failing_commands(std::slice::from_ref(backstore), || {
         host::release(&devices);
         host::access::revoke(&devices);
-        exports.iter().try_for_each(Export::remove)?;
+        host::leaving_no_array(&devices, || exports.iter().try_for_each(Export::remove))?;
         lio::backstore::delete(&folder)
     })
 }

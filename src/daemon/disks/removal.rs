@@ -142,10 +142,12 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
         host::access::revoke(&devices);
         // A daemon of the first release may have made one under another name.
         host::Link::remove_those_to(&devices);
-        entries
-            .iter()
-            .map(|entry| remove_released(daemon, entry, all))
-            .fold(Ok(()), Result::and)
+        host::leaving_no_array(&devices, || {
+            entries
+                .iter()
+                .map(|entry| remove_released(daemon, entry, all))
+                .fold(Ok(()), Result::and)
+        })
     });
     for (entry, owner, _) in earlier
         .iter()

@@ -1,16 +1,26 @@
 //! Taking down what was left on top of disks that are about to go.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
 use super::usage::loop_devices_on;
 use crate::host::modules::system_tool;
-use crate::host::{BlockDevice, Helper, Task, Usage, mount::namespaces};
+use crate::host::{
+    BlockDevice, Helper, Task, Usage, entries, file_name, mount::namespaces, read_attribute,
+};
 
 /// How long an md array may stay open, as it is for a moment while udev looks at it.
 const ARRAY_TIMEOUT: Duration = Duration::from_secs(5);
+
+fn report(what: &str, outcome: Result<()>) {
+    match outcome {
+        Ok(()) => log::info!("released {what}"),
+        Err(error) => log::warn!("cannot release {what}: {error:#}"),
+    }
+}
 
 /// Unmounts and dismantles whatever rests on these devices alone. Something that also rests on another
 /// disk is someone else's too: it only loses a member.
@@ -20,10 +30,6 @@ pub fn release(devices: &[BlockDevice]) {
     }
     let doomed = resting_only_on(devices);
     let usage = Usage::now();
-    let report = |what: &str, outcome: Result<()>| match outcome {
-        Ok(()) => log::info!("released {what}"),
-        Err(error) => log::warn!("cannot release {what}: {error:#}"),
-    };
     for point in usage.mount_points(&doomed) {
         // Another filesystem may be mounted over ours by now, and that one is not ours to take.
         if Usage::now().is_on_top(point, &doomed) {
@@ -58,6 +64,32 @@ pub fn release(devices: &[BlockDevice]) {
             );
         }
     }
+}
+
+/// Runs `remove`, and then stops each md array that has lost its last member with these devices. udev may assemble
+/// one until the moment that they go, and it would keep its name for good.
+pub fn leaving_no_array<T>(devices: &[BlockDevice], remove: impl FnOnce() -> T) -> T {
+    let ours = devices.iter().flat_map(BlockDevice::with_partitions);
+    let ours: Vec<_> = ours.map(|device| format!("dev-{}", device.0)).collect();
+    let outcome = remove();
+    let all = entries("/sys/block").into_iter();
+    let all = all.map(|folder| BlockDevice(file_name(&folder)));
+    for array in all.filter(|device| device.0.starts_with("md")) {
+        let mut members = entries(array.sysfs().join("md"));
+        members.retain(|member| file_name(member).starts_with("dev-"));
+        // An NBD device stays, with no size.
+        let is_gone = |member: &PathBuf| {
+            read_attribute(member.join("block/size")).is_none_or(|size| size == "0")
+        };
+        if members.iter().all(is_gone)
+            && members
+                .iter()
+                .any(|member| ours.contains(&file_name(member)))
+        {
+            report(&array.path(), stop_array(&array));
+        }
+    }
+    outcome
 }
 
 fn stop_array(array: &BlockDevice) -> Result<()> {

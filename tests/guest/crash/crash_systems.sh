@@ -99,7 +99,7 @@ test_a_second_crash_finds_a_wrong_recovery() {
 test_a_second_crash_that_is_in_no_file_is_found_again() {
   local recovers='[ ! -e $MNT/file ] || { : >$MNT/lock; [ ! -e $MNT/copy ] && : >$MNT/copy && rm $MNT/copy $MNT/lock; }'
   crash_exits_with 0 --states 1 --schedules lazy --run 'echo new >$MNT/file' --check true --save-recording r
-  crash_exits_with 1 --recording r --schedules lazy --depth 2 --states 20 --check "$recovers"
+  crash_exits_with 1 --recording r --schedules lazy --depth 2 --states 60 --check "$recovers"
   capture sh -c "$(jq -r '.failures[0].command' <<<"$output")"
   assert_eq "$status" 1
 }

@@ -182,6 +182,23 @@ test_run_takes_down_arrays_and_mounts_in_other_namespaces() {
   assert_nothing_left
 }
 
+# As udev may assemble one, at any time.
+# marks: long one-cpu
+test_an_array_goes_with_its_last_member() {
+  local name disks=()
+  for name in a b c; do disks+=("$(tcmu-mem create $name --size 8M)"); done
+  udevadm control --stop-exec-queue
+  trap 'udevadm control --start-exec-queue' EXIT
+  mdadm --create /dev/md7 --run --level 0 --raid-devices 3 "${disks[@]}"
+  mdadm --stop /dev/md7
+  # With a member missing, it stays inactive.
+  mdadm --assemble /dev/md7 "${disks[@]:1}" || true
+  tcmu-mem delete b --force
+  assert_contains "$(</proc/mdstat)" 'md7 : inactive'
+  tcmu-mem delete c --force
+  assert_lacks "$(</proc/mdstat)" md7
+}
+
 # marks: one-cpu
 test_run_as_a_user_keeps_its_disk_on_failure() {
   local disk name
