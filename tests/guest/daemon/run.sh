@@ -192,11 +192,11 @@ test_an_array_goes_with_its_last_member() {
   mdadm --create /dev/md7 --run --level 0 --raid-devices 3 "${disks[@]}"
   mdadm --stop /dev/md7
   # With a member missing, it stays inactive.
-  mdadm --assemble /dev/md7 "${disks[@]:1}" || true
+  for name in "${disks[@]:1}"; do mdadm --incremental "$name"; done
   tcmu-mem delete b --force
-  assert_contains "$(</proc/mdstat)" 'md7 : inactive'
+  assert_contains "$(</proc/mdstat)" inactive
   tcmu-mem delete c --force
-  assert_lacks "$(</proc/mdstat)" md7
+  assert_lacks "$(</proc/mdstat)" md
 }
 
 # marks: one-cpu
