@@ -182,20 +182,22 @@ test_run_takes_down_arrays_and_mounts_in_other_namespaces() {
   assert_nothing_left
 }
 
-# As udev may assemble one, at any time.
+# udev may assemble one at any time. Here a stand-in does, while the daemon detaches a loop device.
 # marks: long one-cpu
-test_an_array_goes_with_its_last_member() {
-  local name disks=()
-  for name in a b c; do disks+=("$(tcmu-mem create $name --size 8M)"); done
+test_an_array_that_is_assembled_during_a_delete_goes_too() {
+  local one two
+  mkdir bin
+  PATH=$PWD/bin:$PATH start_daemon
+  one=$(tcmu-mem create one --size 8M) two=$(tcmu-mem create two --size 8M)
   udevadm control --stop-exec-queue
   trap 'udevadm control --start-exec-queue' EXIT
-  mdadm --create /dev/md7 --run --level 0 --raid-devices 3 "${disks[@]}"
+  mdadm --create /dev/md7 --run --level 0 --raid-devices 2 "$one" "$two"
   mdadm --stop /dev/md7
-  # With a member missing, it stays inactive.
-  for name in "${disks[@]:1}"; do mdadm --incremental "$name"; done
-  tcmu-mem delete b --force
-  assert_contains "$(</proc/mdstat)" inactive
-  tcmu-mem delete c --force
+  modprobe loop && losetup --find "$one"
+  printf '#!/bin/sh\n/sbin/losetup "$@"; mdadm --incremental %s; cat /proc/mdstat >%s/during\n' "$one" "$PWD" >bin/losetup
+  chmod +x bin/losetup
+  tcmu-mem delete one --force
+  assert_contains "$(<during)" inactive
   assert_lacks "$(</proc/mdstat)" md
 }
 
