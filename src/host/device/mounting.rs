@@ -1,5 +1,6 @@
 //! Mounting and unmounting a disk's own filesystem, in a helper process that sees the files as the client does.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, chown};
@@ -212,10 +213,19 @@ impl Mounting {
                     && is_ours(&link, process)
             })
         };
-        let users = entries("/proc").into_iter().filter(uses);
+        let all = entries("/proc");
+        let mut pids: Vec<i32> = all
+            .iter()
+            .flat_map(|process| file_name(process).parse())
+            .collect();
+        // The newest are the likeliest to end before their turn.
+        pids.sort_unstable_by_key(|&pid| Reverse(pid));
+        let users = pids
+            .into_iter()
+            .filter(|pid| uses(&format!("/proc/{pid}").into()));
+        let mut users: Vec<_> = users.filter_map(Process::with_pid).collect();
+        users.reverse();
         users
-            .filter_map(|process| Process::with_pid(file_name(&process).parse().ok()?))
-            .collect()
     }
 
     fn in_use(&self, point: &Path, user: Option<Process>, remedy: &str) -> anyhow::Error {
@@ -248,10 +258,9 @@ impl Mounting {
             let _ = point.metadata();
             umount2(&point, MntFlags::MNT_EXPIRE)
         };
-        let began = Instant::now();
+        let (began, mut patience) = (Instant::now(), if kill { Duration::ZERO } else { GLANCE });
         let (is_busy, users) = loop {
-            let is_busy =
-                while_busy(if kill { Duration::ZERO } else { GLANCE }, probe) == Err(Errno::EBUSY);
+            let is_busy = while_busy(patience, probe) == Err(Errno::EBUSY);
             // The probe does not see the users of a copy.
             let users = if is_busy || points.len() > 1 {
                 self.users(&point)
@@ -261,6 +270,7 @@ impl Mounting {
             if !is_busy || !users.is_empty() || began.elapsed() > SEARCH_TIMEOUT {
                 break (is_busy, users);
             }
+            patience = GLANCE;
         };
         match (
             users.iter().find(|&&user| self.is_spared(user)),
