@@ -17,8 +17,8 @@ test_kinds_that_fail() {
 
   assert_sense 'Unrecovered read error' raw_read "$disk" 96 8
   assert_matches "$output" 'Medium Error.*Info fld=0x64 '
+  # The errno of a medium error. The kernel logs only ten such errors in five seconds.
   assert_sense 'No data available' block_read "$disk" 101
-  assert_contains "$(dmesg)" 'critical medium error'
   block_write "$disk" 100 new
   assert_block "$disk" 100 new
   assert_sense 'Info fld=0x65 ' raw_read "$disk" 96 8
