@@ -24,9 +24,12 @@ test_each_path_reports_the_state_that_lio_enforces() {
   assert_eq "$(groups_seen_by "$one")" '0x1:0x00 0x2:0x00'
   sum=$(scribble "$one" 1)
 
+  # A read of udev's would take the unit attention.
+  udevadm settle
   tcmu-mem path d "$two" standby
   assert_refusal 'standby state' raw_read "$two" 0
   assert_eq "$(groups_seen_by "$one") $(groups_seen_by "$two")" '0x1:0x00 0x2:0x02 0x1:0x00 0x2:0x02'
+  udevadm settle
   tcmu-mem path d "$two" unavailable
   assert_refusal 'unavailable state' raw_read "$two" 0
   tcmu-mem path d "$two" transitioning

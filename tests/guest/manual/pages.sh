@@ -92,7 +92,7 @@ test_targetcli() {
   rm /srv/cloud.qcow2 /etc/dbus-1/system.d/org.kernel.TCMUService1.tcmu-mem.conf
 }
 
-# marks: long one-cpu spoils
+# marks: long one-cpu spoils new
 test_transports() {
   ip address add 192.0.2.7/32 dev lo
   echo twelve-letters >secret
