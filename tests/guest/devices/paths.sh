@@ -34,8 +34,10 @@ test_a_program_of_udevs_is_no_user_of_a_disk() {
   ./udev-test 600 3<"$disk" &
   wait_until 10 grep -q udev "/proc/$!/comm"
   assert_refused 'open in "udev-test"' tcmu-mem delete d
-  kill $! && wait $! || true
+  kill $!
+  wait $! || true
 
+  # shellcheck disable=SC2016 # the script expands it
   printf '#!/bin/sh\nexec 3<"$1"\ntouch %s/opened\nsleep 5\n' "$PWD" >probe && chmod +x probe
   mkdir -p /run/udev/rules.d
   trap 'rm /run/udev/rules.d/99-probe.rules; udevadm control --reload' EXIT

@@ -102,7 +102,7 @@ test_kill_is_not_refused_for_a_user_that_has_just_left() {
   local folder
   folder=$(tcmu-mem create d --size 32M --fs ext4)
   touch "$folder/file" && sync
-  (while :; do sleep 0.02 <"$folder/file" || true; done) 2>/dev/null &
+  (while :; do sleep 0.02 3<"$folder/file" || true; done) 2>/dev/null &
   for _ in {1..15}; do tcmu-mem power-cycle d --kill; done
 }
 
