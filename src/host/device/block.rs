@@ -18,6 +18,12 @@ impl BlockDevice {
         Some(BlockDevice(address.strip_prefix("/dev/")?.to_owned()))
     }
 
+    /// The machine's whole devices, without their partitions.
+    pub fn all() -> impl Iterator<Item = BlockDevice> {
+        let folders = entries("/sys/block").into_iter();
+        folders.map(|folder| BlockDevice(file_name(&folder)))
+    }
+
     pub fn path(&self) -> String {
         format!("/dev/{}", self.0)
     }

@@ -18,7 +18,6 @@ use crate::api::{Error, Fs, refuse, require};
 use crate::host::mount::{namespaces, table};
 use crate::host::{
     BlockDevice, FileId, Filesystem, Helper, Process, Role, Task, entries, file_name, is_same_file,
-    read_attribute,
 };
 
 /// For whoever only glances at the folder, as df does.
@@ -188,8 +187,9 @@ impl Mounting {
 
     /// Whether it is a daemon, or has started the command.
     fn is_spared(&self, user: Process) -> bool {
-        let mut callers =
-            std::iter::successors(Process::with_pid(self.client), |process| process.parent());
+        let mut callers = Process::with_pid(self.client)
+            .into_iter()
+            .flat_map(Process::lineage);
         callers.any(|caller| caller == user) || user.role() == Some(Role::Daemon)
     }
 
@@ -229,9 +229,8 @@ impl Mounting {
     }
 
     fn in_use(&self, point: &Path, user: Option<Process>, remedy: &str) -> anyhow::Error {
-        let name = |pid| read_attribute(format!("/proc/{pid}/comm")).unwrap_or_default();
         let user = user.map_or("a mount, a loop device or swap".to_owned(), |user| {
-            format!("{:?} (pid {})", name(user.pid), user.pid)
+            format!("{:?} (pid {})", user.name().unwrap_or_default(), user.pid)
         });
         crate::api::error!(InUse, "{point:?} is in use by {user}; {remedy}").into()
     }

@@ -72,9 +72,7 @@ pub fn leaving_no_array<T>(devices: &[BlockDevice], remove: impl FnOnce() -> T) 
     let ours = devices.iter().flat_map(BlockDevice::with_partitions);
     let ours: Vec<_> = ours.map(|device| format!("dev-{}", device.0)).collect();
     let outcome = remove();
-    let all = entries("/sys/block").into_iter();
-    let all = all.map(|folder| BlockDevice(file_name(&folder)));
-    for array in all.filter(|device| device.0.starts_with("md")) {
+    for array in BlockDevice::all().filter(|device| device.0.starts_with("md")) {
         let mut members = entries(array.sysfs().join("md"));
         members.retain(|member| file_name(member).starts_with("dev-"));
         // An NBD device stays, with no size.

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::host::mount::table;
-use crate::host::{BlockDevice, Helper, Process, Task, entries, file_name, read_attribute};
+use crate::host::{BlockDevice, Helper, Process, Task, entries, file_name};
 
 /// The machine's mounts and swap devices at one moment.
 pub struct Usage {
@@ -153,22 +153,19 @@ fn claimed(devices: &[BlockDevice]) -> Option<String> {
 }
 
 pub(super) fn loop_devices_on(device: &BlockDevice) -> Vec<BlockDevice> {
-    let all = entries("/sys/block")
-        .into_iter()
-        .map(|path| BlockDevice(file_name(&path)));
-    all.filter(|other| {
-        other.0.starts_with("loop") && other.attribute("loop/backing_file") == Some(device.path())
-    })
-    .collect()
+    BlockDevice::all()
+        .filter(|other| {
+            other.0.starts_with("loop")
+                && other.attribute("loop/backing_file") == Some(device.path())
+        })
+        .collect()
 }
 
 /// udev and the programs of its rules look at a device for a moment after every write to it.
-fn works_for_udev(pid: i32) -> bool {
-    let mut family = std::iter::successors(Process::with_pid(pid), |process| process.parent());
-    family.any(|process| {
-        let name = read_attribute(format!("/proc/{}/comm", process.pid));
+fn works_for_udev(process: Process) -> bool {
+    process.lineage().any(|process| {
         matches!(
-            name.as_deref(),
+            process.name().as_deref(),
             Some("systemd-udevd" | "udevd" | "(udev-worker)")
         )
     })
@@ -185,7 +182,8 @@ fn opener(devices: &[BlockDevice]) -> Option<String> {
             .iter()
             .filter_map(|link| fs::read_link(link).ok())
             .find(|path| paths.contains(path))?;
-        let name = read_attribute(process.join("comm")).filter(|_| !works_for_udev(pid))?;
+        let opener = Process::with_pid(pid)?;
+        let name = opener.name().filter(|_| !works_for_udev(opener))?;
         // It may have ended, and its parent is then unknown.
         Process::with_pid(pid)?;
         Some(format!(

@@ -81,6 +81,15 @@ impl Process {
         Process::with_pid(self.stat()?.parent)
     }
 
+    /// Itself, its parent, and so on.
+    pub fn lineage(self) -> impl Iterator<Item = Process> {
+        std::iter::successors(Some(self), |process| process.parent())
+    }
+
+    pub fn name(self) -> Option<String> {
+        read_attribute(format!("/proc/{}/comm", self.pid))
+    }
+
     /// None for another program.
     pub fn role(self) -> Option<Role> {
         let file = |name: &str| format!("/proc/{}/{name}", self.pid);
