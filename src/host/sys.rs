@@ -38,6 +38,7 @@ nix::ioctl_readwrite_bad!(sg_io, 0x2285, SgIoHeader);
 nix::ioctl_none!(blkrrpart, 0x12, 95);
 nix::ioctl_none!(blkflsbuf, 0x12, 97);
 nix::ioctl_readwrite!(blkreportzone, 0x12, 130, [u64; 2]);
+nix::ioctl_none!(md_stop_array, 9, 0x32);
 nix::ioctl_read!(btrfs_start_sync, 0x94, 24, u64);
 nix::ioctl_write_ptr!(btrfs_wait_sync, 0x94, 22, u64);
 
@@ -58,6 +59,11 @@ pub fn drop_page_cache(device: &File) -> nix::Result<()> {
 pub fn reread_partitions(device: &File) -> nix::Result<()> {
     // SAFETY: the request takes no argument.
     unsafe { blkrrpart(device.as_raw_fd()) }.map(drop)
+}
+
+pub fn stop_array(array: &File) -> nix::Result<()> {
+    // SAFETY: the request takes no argument.
+    unsafe { md_stop_array(array.as_raw_fd()) }.map(drop)
 }
 
 /// Sends TEST UNIT READY to a SCSI device, and ignores its answer.

@@ -73,34 +73,40 @@ pub fn leaving_no_array<T>(devices: &[BlockDevice], remove: impl FnOnce() -> T) 
     let ours: Vec<_> = ours.map(|device| format!("dev-{}", device.0)).collect();
     let outcome = remove();
     for array in BlockDevice::all().filter(|device| device.0.starts_with("md")) {
-        let mut members = entries(array.sysfs().join("md"));
-        members.retain(|member| file_name(member).starts_with("dev-"));
-        // An NBD device stays, with no size.
+        let members = member_folders(&array);
+        let is_ours = |member: &PathBuf| ours.contains(&file_name(member));
+        // Our NBD device stays, with no size. Another disk with no size may only lack its medium.
         let is_gone = |member: &PathBuf| {
-            read_attribute(member.join("block/size")).is_none_or(|size| size == "0")
+            read_attribute(member.join("block/size"))
+                .is_none_or(|size| size == "0" && is_ours(member))
         };
-        if members.iter().all(is_gone)
-            && members
-                .iter()
-                .any(|member| ours.contains(&file_name(member)))
-        {
+        if members.iter().all(is_gone) && members.iter().any(is_ours) {
             report(&array.path(), stop_array(&array));
         }
     }
     outcome
 }
 
+/// Unlike the links in `slaves`, these outlast their devices.
+fn member_folders(array: &BlockDevice) -> Vec<PathBuf> {
+    let mut folders = entries(array.sysfs().join("md"));
+    folders.retain(|folder| file_name(folder).starts_with("dev-"));
+    folders
+}
+
 fn stop_array(array: &BlockDevice) -> Result<()> {
-    let (state, began) = (array.sysfs().join("md/array_state"), Instant::now());
-    loop {
-        match Task::Write(vec![(state.clone(), "clear".to_owned())]).run() {
-            Err(_) if !state.exists() => return Ok(()),
+    let (members, began) = (member_folders(array), Instant::now());
+    // Once somebody else has stopped it, its name may go to another job's array.
+    let is_there = || members.iter().any(|member| member.exists());
+    while is_there() {
+        match Task::StopArray(array.path().into()).run() {
             Err(_) if began.elapsed() < ARRAY_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(50))
             }
             outcome => return outcome,
         }
     }
+    Ok(())
 }
 
 fn run(tool: &str, arguments: &[&str]) -> Result<()> {

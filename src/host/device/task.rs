@@ -29,6 +29,8 @@ pub enum Task {
         devices: Vec<namespaces::Names>,
     },
     SwapOff(String),
+    /// Fails while the md array is open. A write to its `array_state` would free a read-only one under its reader.
+    StopArray(PathBuf),
 }
 
 fn open_device(path: &Path, flags: i32) -> std::io::Result<File> {
@@ -72,6 +74,7 @@ impl Helper for Task {
             }),
             Task::Unmount(point) => Ok(namespaces::unmount(Path::new(OsStr::from_bytes(&point)))?),
             Task::UnmountIn { namespace, devices } => namespaces::unmount_in(&namespace, &devices),
+            Task::StopArray(path) => with_device(&path, "stop", sys::stop_array),
             Task::SwapOff(path) => Ok(sys::swapoff(&CString::new(path)?)?),
         }
     }

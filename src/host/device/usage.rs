@@ -184,7 +184,7 @@ fn opener(devices: &[BlockDevice]) -> Option<String> {
             .find(|path| paths.contains(path))?;
         let opener = Process::with_pid(pid)?;
         let name = opener.name().filter(|_| !works_for_udev(opener))?;
-        // It may have ended, and its parent is then unknown.
+        // If it has ended meanwhile, its ancestors could not be read.
         Process::with_pid(pid)?;
         Some(format!(
             "{} is open in {name:?} (pid {pid})",

@@ -201,6 +201,20 @@ test_an_array_that_is_assembled_during_a_delete_goes_too() {
   assert_lacks "$(</proc/mdstat)" md
 }
 
+# marks: long one-cpu
+test_a_read_only_array_is_not_stopped_under_its_reader() {
+  local disk reader
+  disk=$(tcmu-mem create d --size 8M)
+  mdadm --create /dev/md7 --run --force --level 1 --raid-devices 1 "$disk"
+  udevadm settle
+  mdadm --readonly /dev/md7
+  exec {reader}</dev/md7
+  tcmu-mem delete d --force {reader}<&-
+  assert_contains "$(</proc/mdstat)" 'md7 : active'
+  exec {reader}<&-
+  mdadm --stop /dev/md7
+}
+
 # marks: one-cpu
 test_run_as_a_user_keeps_its_disk_on_failure() {
   local disk name
