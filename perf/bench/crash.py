@@ -61,7 +61,8 @@ def stopped_call(rig: Rig, plan: Plan) -> Iterator[Cost]:
     rig.use_daemon(Daemon())
     folder, said = rig.scratch / rig.new_name(), rig.scratch / "dd.txt"
     folder.mkdir()
-    dd = f"LC_ALL=C dd if=/dev/zero of=$MNT/file bs=64 count={CALLS} 2>{said}"
+    # udev looks at a disk after mkfs. That is no part of a call, and would add 5,000 instructions to each.
+    dd = f"udevadm settle; LC_ALL=C dd if=/dev/zero of=$MNT/file bs=64 count={CALLS} 2>{said}"
     strace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=write", f"--output={folder}.log"]
 
     def per_call() -> float:
