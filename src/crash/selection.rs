@@ -7,9 +7,9 @@ use super::recording::State;
 /// For each state that may be checked, so many may be built and found to be duplicates.
 const DUPLICATES_PER_STATE: u64 = 8;
 const FEWEST_DUPLICATES: u64 = 200;
-/// A mount costs about as much as a state with a quick check. So beyond this many states, only one is put off for
-/// every four, unless each check has to start a server.
-const PATIENT_STATES: u64 = 60;
+/// A mount costs about as much as a state with a quick check. So one is put off for every two states, and beyond
+/// this many for every four, unless each check has to start a server.
+const EARLY_PUT_OFFS: u64 = 60;
 
 /// A state, with what tells its marks and its base from another's.
 pub struct Candidate {
@@ -47,7 +47,7 @@ impl<I: Iterator<Item = Candidate>> Selection<I> {
             duplicates: 0,
             patience: match has_server {
                 true => most,
-                false => most.min(PATIENT_STATES).max(most / 4),
+                false => most.div_ceil(2).min(EARLY_PUT_OFFS).max(most / 4),
             },
             put_off: VecDeque::new(),
             seen_writes: HashSet::new(),

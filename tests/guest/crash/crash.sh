@@ -116,7 +116,7 @@ test_any_user_can_mark_and_needs_no_check() {
 # Only the first state of each kind has new files.
 # marks: long one-cpu
 test_states_with_new_files_come_first() {
-  crash_exits_with 0 --states 20 --check 'ls -s $MNT | cksum >>seen' \
+  crash_exits_with 0 --states 40 --check 'ls -s $MNT | cksum >>seen' \
     --run 'cd $MNT; for name in a b c d e f g h i j k l; do echo $name >$name && sync $name; done'
   # Putting a state off costs a mount, so after 20 of those they are taken as they come.
   assert_eq "$(head -n 10 seen | sort -u | wc -l)" 10 'different folders at first'
