@@ -210,7 +210,7 @@ test_a_read_only_array_is_not_stopped_under_its_reader() {
   mdadm --readonly /dev/md7
   exec {reader}</dev/md7
   tcmu-mem delete d --force {reader}<&-
-  assert_contains "$(</proc/mdstat)" 'md7 : active'
+  assert_contains "$(</proc/mdstat)" '(read-only) raid1'
   exec {reader}<&-
   mdadm --stop /dev/md7
 }
