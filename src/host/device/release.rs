@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use super::nodes;
 use super::usage::loop_devices_on;
 use crate::host::modules::system_tool;
 use crate::host::{
@@ -99,6 +100,7 @@ fn stop_array(array: &BlockDevice) -> Result<()> {
     // Once somebody else has stopped it, its name may go to another job's array.
     let is_there = || members.iter().any(|member| member.exists());
     while is_there() {
+        nodes::provide(&array.0)?;
         match Task::StopArray(array.path().into()).run() {
             Err(_) if began.elapsed() < ARRAY_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(50))

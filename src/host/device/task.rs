@@ -29,7 +29,7 @@ pub enum Task {
         devices: Vec<namespaces::Names>,
     },
     SwapOff(String),
-    /// Fails while the md array is open. A write to its `array_state` would free a read-only one under its reader.
+    /// Fails while a running md array is open. On some kernels, `array_state` frees a read-only one under its reader.
     StopArray(PathBuf),
 }
 

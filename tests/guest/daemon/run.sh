@@ -201,6 +201,21 @@ test_an_array_that_is_assembled_during_a_delete_goes_too() {
   assert_lacks "$(</proc/mdstat)" md
 }
 
+# A container's /dev may lack it.
+# marks: long one-cpu
+test_an_array_with_no_node_is_stopped() {
+  local disk
+  disk=$(tcmu-mem create d --size 8M)
+  mdadm --create /dev/md7 --run --force --level 1 --raid-devices 1 "$disk"
+  udevadm settle
+  rm /dev/md7
+  tcmu-mem delete d --force
+  assert_lacks "$(</proc/mdstat)" md7
+  wait_until 10 test ! -e /sys/block/md7
+  tcmu-mem list
+  assert_eq "$(find /dev -name md7)" '' 'nodes that are left'
+}
+
 # marks: long one-cpu
 test_a_read_only_array_is_not_stopped_under_its_reader() {
   local disk reader
