@@ -7,8 +7,8 @@ use super::recording::State;
 /// For each state that may be checked, so many may be built and found to be duplicates.
 const DUPLICATES_PER_STATE: u64 = 8;
 const FEWEST_DUPLICATES: u64 = 200;
-/// A mount costs about as much as a state with a quick check. So one is put off for every two states, and beyond
-/// this many for every four, unless each check has to start a server.
+/// A mount costs about as much as a state with a quick check. So one is put off for every two states, up to this
+/// many, or one for every four if that is more. Where each check has to start a server, one is put off for each.
 const EARLY_PUT_OFFS: u64 = 60;
 
 /// A state, with what tells its marks and its base from another's.
