@@ -205,6 +205,7 @@ test_an_array_that_is_assembled_during_a_delete_goes_too() {
 # marks: long one-cpu
 test_an_array_with_no_node_is_stopped() {
   local disk
+  start_daemon
   disk=$(tcmu-mem create d --size 8M)
   mdadm --create /dev/md7 --run --force --level 1 --raid-devices 1 "$disk"
   udevadm settle
