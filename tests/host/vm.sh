@@ -97,11 +97,20 @@ test_a_panic_and_a_lack_of_memory_are_named() {
   capture tcmu-mem vm -- sh -c 'echo c >/proc/sysrq-trigger'
   assert_eq "$status" 125
   assert_matches "$output" 'console: .*Kernel Offset.*kernel panicked: sysrq triggered crash'
-  capture tcmu-mem vm --memory 256M -- tail /dev/zero
+  capture timeout 200 tcmu-mem vm --memory 256M -- tail /dev/zero
   assert_eq "$status" 137
   assert_matches "$output" 'console: .*Killed process.*ran out of memory; give it more with --memory'
   capture tcmu-mem vm --memory 900T -- true
   assert_matches "$status $output" '^125 .*QEMU ended.*memory'
+}
+
+# In some boots the last allocation is 9p's, which cannot call the OOM killer.
+# marks: long
+test_a_lack_of_memory_never_hangs_the_machine() {
+  for _ in $(seq 12); do
+    capture timeout 200 tcmu-mem vm --memory 256M -- tail /dev/zero
+    assert_eq "$status" 137 "$output"
+  done
 }
 
 test_the_readmes_first_screen() {

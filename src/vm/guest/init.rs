@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use memmap2::MmapOptions;
 use nix::sys::reboot::{RebootMode, reboot};
 use nix::time::{ClockId, clock_settime};
 use nix::unistd::getpid;
@@ -44,6 +45,15 @@ fn start_udev() {
     }
 }
 
+/// A read from 9p may wait for memory for ever, since a filesystem's allocation cannot call the OOM killer. If nothing
+/// else allocates, the machine then hangs. A page that we ask for can, and only when the kernel finds none.
+fn keep_allocating() {
+    loop {
+        std::thread::sleep(Duration::from_secs(1));
+        let _ = MmapOptions::new().len(1).populate().map_anon();
+    }
+}
+
 fn boot_and_run() -> Result<()> {
     let job: Job = serde_json::from_slice(&fs::read(JOB_FILE)?)?;
     // It has the caller's environment, which other users have no business reading.
@@ -56,6 +66,7 @@ fn boot_and_run() -> Result<()> {
     // IFF_UP and IFF_LOOPBACK.
     write_attribute("/sys/class/net/lo/flags", "9")?;
     start_udev();
+    std::thread::spawn(keep_allocating);
 
     let mut port = open_port()?;
     let host = Sender::new(port.try_clone()?);
