@@ -229,9 +229,13 @@ impl Mounting {
     }
 
     fn in_use(&self, point: &Path, user: Option<Process>, remedy: &str) -> anyhow::Error {
-        let user = user.map_or("a mount, a loop device or swap".to_owned(), |user| {
-            format!("{:?} (pid {})", user.name().unwrap_or_default(), user.pid)
-        });
+        let user = user.map_or(
+            "a mount, a loop device or swap".to_owned(),
+            |user| match user.name() {
+                Some(name) => format!("{name:?} (pid {})", user.pid),
+                None => format!("a short-lived process (pid {})", user.pid),
+            },
+        );
         crate::api::error!(InUse, "{point:?} is in use by {user}; {remedy}").into()
     }
 
@@ -300,7 +304,8 @@ impl Mounting {
                     .into_iter()
                     .filter(|&user| !self.is_spared(user))
                     .for_each(|user| _ = user.kill());
-                umount2(&point, MntFlags::empty())
+                // If a parent starts them again, the folder is free only for moments, which a search is too slow for.
+                while_busy(GLANCE, || umount2(&point, MntFlags::empty()))
             };
             match while_busy(if kill { RELEASE_TIMEOUT } else { GLANCE }, unmount) {
                 Err(Errno::EBUSY) => {
