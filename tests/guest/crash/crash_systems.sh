@@ -124,8 +124,9 @@ test_a_server_that_does_not_come_up_is_a_failure_with_its_log() {
 # The file is a release's promise: it was saved in another guest, and must give that failure for good.
 # marks: one-cpu
 test_a_recording_of_format_1_gives_its_failure() {
-  crash_exits_with 1 --recording "$PROJECT/tests/corpus/overwrite.recording" --states 12 --save state.img
+  crash_exits_with 1 --recording "$PROJECT/tests/corpus/overwrite.recording" --states 12
   assert_cause atomicity 'openat(config, O_TRUNC)'
+  crash_exits_with 1 --recording "$PROJECT/tests/corpus/overwrite.recording" --schedules eager --at 6 --save state.img
   assert_eq "$(sha256sum <state.img)" "$(<"$PROJECT/tests/corpus/overwrite.sha256")"
 }
 
