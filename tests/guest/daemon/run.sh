@@ -228,7 +228,7 @@ test_a_read_only_array_is_not_stopped_under_its_reader() {
   tcmu-mem delete d --force {reader}<&-
   assert_contains "$(</proc/mdstat)" '(read-only) raid1'
   exec {reader}<&-
-  mdadm --stop /dev/md7
+  wait_until 10 mdadm --stop /dev/md7
 }
 
 # marks: one-cpu
