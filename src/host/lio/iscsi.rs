@@ -35,7 +35,7 @@ pub fn export(
     id: &str,
     access: &IscsiAccess,
 ) -> Result<Export> {
-    let (portal, prefix) = (portal::choose(access)?, iqn_prefix(labels));
+    let prefix = iqn_prefix(labels);
     let fabric = fabric("iscsi", "iscsi_target_mod", "iSCSI target")?;
     let name = name
         .to_ascii_lowercase()
@@ -73,8 +73,7 @@ pub fn export(
             link(&export.lun_folder(), &acl.join("lun_0/disk"))?;
             write_credentials(access, &acl)?;
         }
-        std::fs::create_dir(group.join("np").join(portal.to_string()))
-            .map_err(|_| portal::taken(portal))?;
+        portal::listen(group, access)?;
         write_attribute(group.join("enable"), "1")
     };
     set_up()

@@ -6,6 +6,7 @@
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -14,6 +15,7 @@ use crate::api::{IscsiAccess, refuse};
 use crate::host::{entries, file_name};
 
 const ATTEMPTS: usize = 20;
+const PAUSE: Duration = Duration::from_millis(10);
 
 fn lio_portals() -> Vec<SocketAddr> {
     let groups = entries(Path::new(TARGET).join("iscsi"))
@@ -44,25 +46,34 @@ fn is_usable(portal: SocketAddr, existing: &[SocketAddr]) -> Result<bool> {
 }
 
 /// The portal that was asked for, or the default one, or if that is taken another port on loopback.
-pub fn choose(access: &IscsiAccess) -> Result<SocketAddr> {
-    let (mut portal, existing) = (access.portal(), lio_portals());
-    for _ in 0..ATTEMPTS {
-        if is_usable(portal, &existing)? {
-            return Ok(portal);
-        }
-        if access.portal.is_some() {
-            break;
-        }
-        portal = TcpListener::bind((portal.ip(), 0))
-            .and_then(|free| free.local_addr())
-            .context("there is no free port")?;
+fn choose(access: &IscsiAccess) -> Result<Option<SocketAddr>> {
+    let (portal, existing) = (access.portal(), lio_portals());
+    if is_usable(portal, &existing)? {
+        return Ok(Some(portal));
     }
-    Err(taken(portal).into())
+    if access.portal.is_some() {
+        return Ok(None);
+    }
+    let other = TcpListener::bind((portal.ip(), 0))
+        .and_then(|free| free.local_addr())
+        .context("there is no free port")?;
+    Ok(is_usable(other, &existing)?.then_some(other))
 }
 
-pub fn taken(portal: SocketAddr) -> crate::api::Error {
-    crate::api::error!(
+/// Gives the portal group its portal.
+pub fn listen(group: &Path, access: &IscsiAccess) -> Result<()> {
+    // Between our look and LIO's bind anyone may take the port, if only for a look of their own.
+    for _ in 0..ATTEMPTS {
+        if let Some(portal) = choose(access)?
+            && std::fs::create_dir(group.join("np").join(portal.to_string())).is_ok()
+        {
+            return Ok(());
+        }
+        std::thread::sleep(PAUSE);
+    }
+    refuse!(
         InUse,
-        "cannot listen on {portal}: the port is taken; choose another with `portal`"
+        "cannot listen on {}: the port is taken; choose another with `portal`",
+        access.portal()
     )
 }

@@ -123,3 +123,20 @@ test_iscsi_takes_another_loopback_port_beside_a_wider_portal() {
   url=$(tcmu-mem attach d --via iscsi)
   assert_contains "$(iscsi-inq "$url")" TCMU-MEM
 }
+
+# As another instance does when it looks whether the port is free.
+# marks: one-cpu
+test_iscsi_listens_beside_a_process_that_takes_the_port_for_moments() {
+  local url
+  start_daemon
+  # shellcheck disable=SC2016 # perl expands it
+  perl -MIO::Socket::INET -e 'while (1) {
+    $port = IO::Socket::INET->new(LocalAddr => "127.0.0.1:3260", Listen => 1, ReuseAddr => 1);
+    select undef, undef, undef, 0.002; undef $port; select undef, undef, undef, 0.002 }' &
+  for _ in {1..12}; do
+    url=$(tcmu-mem create d --size 1M --via iscsi)
+    assert_contains "$(iscsi-inq "$url")" TCMU-MEM
+    tcmu-mem delete d --force
+  done
+  kill $!
+}
