@@ -38,6 +38,7 @@ mod tester;
 mod tests;
 mod timeline;
 mod trace;
+mod writeback;
 
 pub use calls::{Frame, count};
 pub use check::Verdict;

@@ -3,18 +3,14 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
-
-use nix::sys::statfs::{BTRFS_SUPER_MAGIC, fstatfs};
 
 use super::calls::{Action, Call, FileId};
 use super::files::{MountPoints, PAGE};
 use super::spec::Schedule;
-use super::sys;
+use super::writeback::write_pages_back;
 use crate::host::commit_journal;
 
 /// It acts at so many calls, and then ever more rarely, but always at the first few of each kind.
@@ -66,30 +62,6 @@ fn split(file: FileId, pages: Range<u64>, parts: u64) -> impl Iterator<Item = Di
 
 fn pages_of(offset: u64, length: u64) -> Range<u64> {
     offset / PAGE..offset.saturating_add(length).div_ceil(PAGE)
-}
-
-#[repr(align(4096))]
-struct Aligned([u8; PAGE as usize]);
-
-/// Returns when a commit would take them in.
-fn write_pages_back(handle: &File, pages: &Range<u64>) -> io::Result<()> {
-    let open = |flags| {
-        let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
-        File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK | flags)
-            .open(path)
-    };
-    let file = open(0)?;
-    sys::write_back(&file, pages.start * PAGE, (pages.end - pages.start) * PAGE)?;
-    // btrfs records the new extent some time after its writeback has ended. A direct read waits for that.
-    if fstatfs(&file)?.filesystem_type() == BTRFS_SUPER_MAGIC {
-        let (direct, mut buffer) = (open(libc::O_DIRECT)?, Aligned([0; PAGE as usize]));
-        for page in [pages.start, pages.end - 1] {
-            direct.read_at(&mut buffer.0, page * PAGE)?;
-        }
-    }
-    Ok(())
 }
 
 impl<'a> Scheduler<'a> {

@@ -97,6 +97,14 @@ test_a_rename_races_with_writeback_after_many_others() {
   assert_cause "$class" "$call" "$function"
 }
 
+# The state exists only if the commit comes after btrfs's worker has recorded the extent.
+# marks: long 6.12 one-cpu timeout=400
+test_a_torn_append_is_found_on_btrfs_every_time() {
+  start_daemon
+  load_program long-append
+  for _ in {1..40}; do crash_exits_with 1 --fs btrfs --states 6 --schedules mixed "${flags[@]}" --run "$wrong"; done
+}
+
 # Reaches a failing state of a program with no `crash`: STEPS are its first calls, with the kernel's own timer or
 # calls in between. After the power cut the program's own check must fail.
 assert_real() { # NAME STEPS [CHECK]
