@@ -10,7 +10,7 @@ use std::path::Path;
 use super::calls::{Action, Call, FileId};
 use super::files::{MountPoints, PAGE};
 use super::spec::Schedule;
-use super::writeback::write_pages_back;
+use super::writeback::Writeback;
 use crate::host::commit_journal;
 
 /// It acts at so many calls, and then ever more rarely, but always at the first few of each kind.
@@ -101,11 +101,11 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    fn write_back(&mut self, Dirty { file, pages }: &Dirty) {
+    fn write_back(&mut self, Dirty { file, pages }: &Dirty, writeback: &mut Writeback) {
         let Some(handle) = self.files.get(file) else {
             return;
         };
-        if let Err(error) = write_pages_back(handle, pages) {
+        if let Err(error) = writeback.write(handle, pages) {
             self.error
                 .get_or_insert(format!("cannot write a file back: {error}"));
         }
@@ -113,8 +113,9 @@ impl<'a> Scheduler<'a> {
 
     /// In that order, with commits in between, so that each first few of them make a state.
     fn write_back_in_steps(&mut self, pieces: &[Dirty]) {
+        let mut writebacks = HashMap::new();
         for (index, piece) in pieces.iter().enumerate() {
-            self.write_back(piece);
+            self.write_back(piece, writebacks.entry(piece.file).or_default());
             let is_an_end = index == 0 || index + 1 == pieces.len();
             if is_an_end || self.random.usize(..pieces.len()) < MOST_STEPS {
                 self.commit();

@@ -102,7 +102,20 @@ test_a_rename_races_with_writeback_after_many_others() {
 test_a_torn_append_is_found_on_btrfs_every_time() {
   start_daemon
   load_program long-append
-  for _ in {1..40}; do crash_exits_with 1 --fs btrfs --states 6 --schedules mixed "${flags[@]}" --run "$wrong"; done
+  local size
+  # btrfs keeps the smaller file inline.
+  for size in 4096 4; do
+    for _ in {1..20}; do
+      crash_exits_with 1 --fs btrfs --states 6 --schedules mixed --setup "${setup/4K/$size}" --check "$check" --run "$wrong"
+    done
+  done
+}
+
+# marks: one-cpu
+test_no_writeback_waits_in_vain_for_btrfs() {
+  crash_exits_with 0 --fs btrfs --states 1 --run 'cd $MNT && echo small >inline && sync inline &&
+    dd if=/dev/zero of=table bs=8K count=1 seek=4K oflag=seek_bytes && echo header 1<>table && sync table'
+  assert_lacks "$(reported .warnings)" 'not followed'
 }
 
 # Reaches a failing state of a program with no `crash`: STEPS are its first calls, with the kernel's own timer or
