@@ -38,13 +38,18 @@ fn is_pending(direct: &File, page: u64) -> io::Result<bool> {
 }
 
 /// Inline and compressed data is never read directly, so it always seems pending.
-fn is_indirect(file: &File) -> io::Result<bool> {
+fn is_indirect(file: &File, page: u64) -> io::Result<bool> {
     let mut flags = FiemapExtentFlags::ENCODED;
     if file.metadata()?.len() <= MOST_INLINE {
         flags |= FiemapExtentFlags::DATA_INLINE;
     }
-    let first = Fiemap::new(file).next().transpose()?;
-    Ok(first.is_some_and(|extent| extent.fe_flags.intersects(flags)))
+    for extent in Fiemap::new(file) {
+        let extent = extent?;
+        if extent.fe_logical + extent.fe_length > page * PAGE {
+            return Ok(extent.fe_logical <= page * PAGE && extent.fe_flags.intersects(flags));
+        }
+    }
+    Ok(false)
 }
 
 /// Of one file, while the program is stopped at one call.
@@ -75,7 +80,7 @@ impl Writeback {
         }
         let began = Instant::now();
         for page in [pages.start, pages.end - 1] {
-            while is_pending(&direct, page)? && !is_indirect(&file)? {
+            while is_pending(&direct, page)? && !is_indirect(&file, page)? {
                 if began.elapsed() > EXTENT_TIMEOUT {
                     return Err(io::Error::other(
                         "btrfs has not recorded its extent in time",

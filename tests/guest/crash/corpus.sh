@@ -114,6 +114,7 @@ test_a_torn_append_is_found_on_btrfs_every_time() {
 # marks: one-cpu
 test_no_writeback_waits_in_vain_for_btrfs() {
   crash_exits_with 0 --fs btrfs --states 1 --check true --run 'cd $MNT && echo small >inline && sync inline &&
+    touch compressed && chattr +c compressed && seq 9000 >>compressed && seq 5000 >>compressed && sync compressed &&
     dd if=/dev/zero of=table bs=8K count=1 seek=4K oflag=seek_bytes && echo header 1<>table && sync table'
   assert_lacks "$(reported .warnings)" 'not followed'
 }
