@@ -366,7 +366,32 @@ impl World {
                     .for_each(|world| world.0.retain(|_, disk| disk.id != *id));
                 worlds.extend(unfinished);
             }
+            worlds.extend(self.after_clone_in_parents_place(first, second));
         }
         worlds
+    }
+
+    /// A clone takes its bytes first and its socket last, so that may be the socket of a parent deleted in between.
+    fn after_clone_in_parents_place(
+        &self,
+        clone: &(Step, Outcome),
+        delete: &(Step, Outcome),
+    ) -> Option<World> {
+        let Step::Create {
+            source: Source::Clone(parent, ..),
+            socket: Some(socket),
+            ..
+        } = clone.0
+        else {
+            return None;
+        };
+        require(
+            matches!(delete.0, Step::Delete(..) | Step::Drop(_))
+                && self.subject(&delete.0) == Some(parent),
+        )?;
+        require(clone.1 != Outcome::Refused && delete.1 != Outcome::Refused)?;
+        self.after(&Step::Detach(parent, Some(socket)))?
+            .after(&clone.0)?
+            .after(&delete.0)
     }
 }
