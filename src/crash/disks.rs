@@ -17,7 +17,7 @@ use super::files::MountPoints;
 use super::recording::Run;
 use super::spec::{Attached, CrashSpec, Script};
 use crate::api::{INSTANCE_VARIABLE, Point, Request, StatsReport};
-use crate::host::{self, BlockDevice, Filesystem, Process, descendants, own_namespace};
+use crate::host::{self, BlockDevice, Filesystem, Process, Uevents, descendants, own_namespace};
 
 /// Set for the process that tests, and for none of the commands, which may start a test of their own.
 pub const HANDOVER_VARIABLE: &str = "TCMU_MEM_CRASH";
@@ -25,6 +25,7 @@ pub const HANDOVER_VARIABLE: &str = "TCMU_MEM_CRASH";
 const MOST_OUTPUT: u64 = 4096;
 /// A killed program may need this long to free its memory and close its files.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
+const UDEV_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Disks<'a> {
     pub spec: &'a CrashSpec,
@@ -253,9 +254,23 @@ impl<'a> Disks<'a> {
         self.end_processes();
         if self.spec.mount.is_some() || self.spec.mkfs.is_some() || self.spec.fs == Filesystem::None
         {
+            self.await_udev(&devices);
             self.take_down(&devices);
         }
         Ok(())
+    }
+
+    /// An event that udev got to once the stack was down would assemble it again, in the way of `--mount`.
+    fn await_udev(&self, devices: &[BlockDevice]) {
+        if self.spec.mount.is_none() || !host::udev_runs() {
+            return;
+        }
+        let deadline = Instant::now() + UDEV_TIMEOUT;
+        let members = devices.iter().flat_map(BlockDevice::with_partitions);
+        for member in members.filter(|member| !member.holders().is_empty()) {
+            // A container may not write to sysfs.
+            let _ = Uevents::announce_change(&member, deadline);
+        }
     }
 
     /// Whether each disk holds a filesystem that we make and mount, with nothing in between.

@@ -179,3 +179,15 @@ test_a_pass_that_says_little_has_a_warning() {
   assert_warns 'only its start is tested' --schedules lazy --server 'touch $MNT/up; sleep 1000' --ready 'test -e $MNT/up' \
     --run true --check true
 }
+
+# marks: long one-cpu timeout=240
+test_a_late_udev_does_not_assemble_the_array_before_the_mount() {
+  mkdir -p /run/udev/rules.d
+  trap 'rm /run/udev/rules.d/10-late.rules; udevadm control --reload' EXIT
+  echo "KERNEL==\"sd*\", TEST==\"$PWD/late\", PROGRAM=\"/bin/sleep 3\"" >/run/udev/rules.d/10-late.rules
+  udevadm control --reload
+  crash_exits_with 0 --count 2 --states 1 --schedules lazy --run 'echo new >$MNT/file' --check true \
+    --mkfs 'touch late && mdadm --create /dev/md100 --run --level 1 --raid-devices 2 --assume-clean $DISKS && mkfs.ext4 /dev/md100' \
+    --mount 'rm -f late; udevadm settle; mdadm --assemble /dev/md100 --run $DISKS && mount /dev/md100 $MNT'
+  assert_crash_left_nothing
+}
