@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use fiemap::{Fiemap, FiemapExtentFlags};
 use nix::sys::statfs::{BTRFS_SUPER_MAGIC, fstatfs};
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::files::PAGE;
@@ -22,6 +22,7 @@ use super::sys;
 const EXTENT_TIMEOUT: Duration = Duration::from_secs(1);
 /// btrfs's default `max_inline`.
 const MOST_INLINE: u64 = 2048;
+const MOST_EXTENT_PAGES: usize = (128 << 20) / PAGE as usize;
 
 #[repr(align(4096))]
 struct Aligned([u8; PAGE as usize]);
@@ -56,8 +57,8 @@ fn is_indirect(file: &File, page: u64) -> io::Result<bool> {
 #[derive(Default)]
 pub struct Writeback {
     written: RangeSet<u64>,
-    /// A dirty page that an extent waits for.
-    awaited: Option<u64>,
+    /// The extents that reach past the piece that has begun them, each with its first page so that none merge.
+    extents: RangeMap<u64, u64>,
 }
 
 impl Writeback {
@@ -70,16 +71,20 @@ impl Writeback {
                 .open(path)
         };
         let file = open(0)?;
-        sys::write_back(&file, pages.start * PAGE, (pages.end - pages.start) * PAGE)?;
+        let write_back =
+            || sys::write_back(&file, pages.start * PAGE, (pages.end - pages.start) * PAGE);
         if fstatfs(&file)?.filesystem_type() != BTRFS_SUPER_MAGIC {
-            return Ok(());
+            return Ok(write_back()?);
         }
         let direct = open(libc::O_DIRECT)?;
-        if self.shares_an_extent_with_dirty_pages(&direct, pages) {
-            return Ok(());
-        }
+        let awaited = self.plan(pages, |page| {
+            is_pending(&direct, page).unwrap_or(false)
+                // One look is enough to keep out of a compressed file, and it is slow.
+                && !(page == pages.end && is_indirect(&file, page).unwrap_or(false))
+        });
+        write_back()?;
         let began = Instant::now();
-        for page in [pages.start, pages.end - 1] {
+        for page in awaited {
             while is_pending(&direct, page)? && !is_indirect(&file, page)? {
                 if began.elapsed() > EXTENT_TIMEOUT {
                     return Err(io::Error::other(
@@ -92,15 +97,69 @@ impl Writeback {
         Ok(())
     }
 
-    fn shares_an_extent_with_dirty_pages(&mut self, direct: &File, pages: &Range<u64>) -> bool {
-        self.written.insert(pages.clone());
-        let run = self.written.get(&pages.start).unwrap_or(pages);
-        let is_dirty = |page| is_pending(direct, page).unwrap_or(false);
-        if is_dirty(run.end) {
-            self.awaited = Some(run.end);
-            return true;
+    /// Notes that `pages` are about to be written, and gives a page of each extent at their ends that is then whole.
+    fn plan(&mut self, pages: &Range<u64>, is_dirty: impl Fn(u64) -> bool) -> Vec<u64> {
+        let has_no_extent = |page: &u64| {
+            !self.extents.contains_key(page) && !self.written.contains(page) && is_dirty(*page)
+        };
+        let following = (pages.end..).take(MOST_EXTENT_PAGES);
+        if let Some(last) = following.take_while(has_no_extent).last()
+            && let Some(first) = pages.clone().rev().take_while(has_no_extent).last()
+        {
+            self.extents.insert(first..last + 1, first);
         }
-        let is_awaited = |page| page < run.start && !self.written.contains(&page);
-        self.awaited.is_some_and(is_awaited) && is_dirty(run.start - 1)
+        self.written.insert(pages.clone());
+        let mut ends = vec![pages.start, pages.end - 1];
+        ends.dedup();
+        ends.retain(|page| {
+            let extent = self.extents.get_key_value(page);
+            extent.is_none_or(|(extent, _)| self.written.gaps(extent).next().is_none())
+        });
+        ends
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The pages that are waited for after each piece.
+    fn awaited(dirty: &[u64], pieces: &[Range<u64>]) -> Vec<Vec<u64>> {
+        let mut writeback = Writeback::default();
+        let plan = |pages| writeback.plan(pages, |page| dirty.contains(&page));
+        pieces.iter().map(plan).collect()
+    }
+
+    #[test]
+    fn an_extent_is_awaited_while_an_earlier_one_is_not_whole() {
+        assert_eq!(
+            awaited(&[0, 1, 10, 11], &[0..1, 11..12, 10..11, 1..2]),
+            [vec![], vec![11], vec![10], vec![1]]
+        );
+    }
+
+    #[test]
+    fn an_extent_is_awaited_only_after_its_last_piece() {
+        assert_eq!(
+            awaited(&[0, 1, 2, 3], &[0..1, 2..3, 3..4, 1..2]),
+            [vec![], vec![], vec![], vec![1]]
+        );
+    }
+
+    #[test]
+    fn an_extent_ends_where_another_has_begun() {
+        assert_eq!(
+            awaited(&[0, 1, 2, 3], &[2..3, 0..2, 3..4]),
+            [vec![], vec![0, 1], vec![3]]
+        );
+    }
+
+    #[test]
+    fn an_extent_does_not_reach_over_a_clean_page_of_a_mapping() {
+        assert_eq!(
+            awaited(&[0, 2, 3, 4], &[0..2, 2..4, 4..6]),
+            [vec![0, 1], vec![], vec![4, 5]]
+        );
+        assert_eq!(awaited(&[0, 2, 3], &[0..3, 3..4]), [vec![0], vec![3]]);
     }
 }

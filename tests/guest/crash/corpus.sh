@@ -115,7 +115,8 @@ test_a_torn_append_is_found_on_btrfs_every_time() {
 test_no_writeback_waits_in_vain_for_btrfs() {
   crash_exits_with 0 --fs btrfs --states 1 --check true --run 'cd $MNT && echo small >inline && sync inline &&
     touch compressed && chattr +c compressed && seq 9000 >>compressed && seq 5000 >>compressed && sync compressed &&
-    dd if=/dev/zero of=table bs=8K count=1 seek=4K oflag=seek_bytes && echo header 1<>table && sync table'
+    dd if=/dev/zero of=table bs=8K count=1 seek=4K oflag=seek_bytes && echo header 1<>table && sync table &&
+    for page in 1 3 2 0; do dd if=/dev/zero of=shuffled bs=4K count=1 seek=$page conv=notrunc; done && sync shuffled'
   assert_lacks "$(reported .warnings)" 'not followed'
 }
 
