@@ -22,7 +22,6 @@ use super::sys;
 const EXTENT_TIMEOUT: Duration = Duration::from_secs(1);
 /// btrfs's default `max_inline`.
 const MOST_INLINE: u64 = 2048;
-const MOST_EXTENT_PAGES: usize = (128 << 20) / PAGE as usize;
 
 #[repr(align(4096))]
 struct Aligned([u8; PAGE as usize]);
@@ -71,18 +70,17 @@ impl Writeback {
                 .open(path)
         };
         let file = open(0)?;
-        let write_back =
-            || sys::write_back(&file, pages.start * PAGE, (pages.end - pages.start) * PAGE);
+        sys::write_back(&file, pages.start * PAGE, (pages.end - pages.start) * PAGE)?;
         if fstatfs(&file)?.filesystem_type() != BTRFS_SUPER_MAGIC {
-            return Ok(write_back()?);
+            return Ok(());
         }
         let direct = open(libc::O_DIRECT)?;
-        let awaited = self.plan(pages, |page| {
+        // Before the writeback, the clean pages of a dirty large folio would seem pending too.
+        let awaited = self.pages_to_await(pages, |page| {
             is_pending(&direct, page).unwrap_or(false)
                 // One look is enough to keep out of a compressed file, and it is slow.
                 && !(page == pages.end && is_indirect(&file, page).unwrap_or(false))
         });
-        write_back()?;
         let began = Instant::now();
         for page in awaited {
             while is_pending(&direct, page)? && !is_indirect(&file, page)? {
@@ -97,15 +95,16 @@ impl Writeback {
         Ok(())
     }
 
-    /// Notes that `pages` are about to be written, and gives a page of each extent at their ends that is then whole.
-    fn plan(&mut self, pages: &Range<u64>, is_dirty: impl Fn(u64) -> bool) -> Vec<u64> {
+    /// Notes that `pages` have been written, and gives a page of each extent at their ends that is whole.
+    fn pages_to_await(&mut self, pages: &Range<u64>, is_pending: impl Fn(u64) -> bool) -> Vec<u64> {
         let has_no_extent = |page: &u64| {
-            !self.extents.contains_key(page) && !self.written.contains(page) && is_dirty(*page)
+            !self.extents.contains_key(page) && !self.written.contains(page) && is_pending(*page)
         };
-        let following = (pages.end..).take(MOST_EXTENT_PAGES);
-        if let Some(last) = following.take_while(has_no_extent).last()
+        if has_no_extent(&pages.end)
             && let Some(first) = pages.clone().rev().take_while(has_no_extent).last()
         {
+            let following = (pages.end + 1..).take_while(has_no_extent);
+            let last = following.last().unwrap_or(pages.end);
             self.extents.insert(first..last + 1, first);
         }
         self.written.insert(pages.clone());
@@ -126,8 +125,8 @@ mod tests {
     /// The pages that are waited for after each piece.
     fn awaited(dirty: &[u64], pieces: &[Range<u64>]) -> Vec<Vec<u64>> {
         let mut writeback = Writeback::default();
-        let plan = |pages| writeback.plan(pages, |page| dirty.contains(&page));
-        pieces.iter().map(plan).collect()
+        let write = |pages| writeback.pages_to_await(pages, |page| dirty.contains(&page));
+        pieces.iter().map(write).collect()
     }
 
     #[test]

@@ -98,7 +98,7 @@ test_a_rename_races_with_writeback_after_many_others() {
 }
 
 # The state exists only if the commit comes after btrfs's worker has recorded the extent.
-# marks: long 6.12 one-cpu timeout=400
+# marks: long one-cpu timeout=400
 test_a_torn_append_is_found_on_btrfs_every_time() {
   start_daemon
   load_program long-append
