@@ -173,9 +173,10 @@ impl Rig {
             // Each tree has four nodes. The size of a log is not modelled.
             let trees: usize = disks().map(|disk| 2 + disk.seen.snapshots.len()).sum();
             let most_pages = trees * (4 + 3 * model::FIRST_UNITS / 2) + disks().len();
-            // A listener keeps the sockets of its last clients until the next comes.
+            // A listener keeps the sockets of its last clients until the next comes. Three can overlap: one for each
+            // step, since even a refused `attach` tries the socket, and the check's.
             found.threads <= self.idle.threads + listeners + owners
-                && found.descriptors <= self.idle.descriptors + pools + 3 * listeners + 3 * owners
+                && found.descriptors <= self.idle.descriptors + pools + 4 * listeners + 3 * owners
                 && (found.pools, found.manifests) == (pools, disks().len())
                 && (used <= 4096 * most_pages as u64 || disks().any(|disk| disk.kind.records))
                 // A pool has a header, and keeps up to 64 freed pages.
