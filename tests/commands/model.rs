@@ -206,23 +206,23 @@ impl World {
         }
     }
 
-    /// The disks and sockets that a step names.
+    /// The disks and sockets that a step names, and the disk behind its socket: to try a socket is to be its client.
     fn names(&self, step: &Step) -> BTreeSet<Name> {
-        let others = match *step {
+        let (parent, socket) = match *step {
             Step::Create {
                 source: Source::Clone(parent, ..),
                 socket,
                 ..
-            } => [Some(parent), socket],
-            Step::Create { socket, .. } => [socket, None],
+            } => (Some(parent), socket),
+            Step::Create { socket, .. } => (None, socket),
             Step::Attach(_, socket) | Step::Write { socket, .. } | Step::Flush(socket) => {
-                [Some(socket), self.behind(socket)]
+                (None, Some(socket))
             }
-            _ => [None, None],
+            _ => (None, None),
         };
-        others
+        let behind = socket.and_then(|socket| self.behind(socket));
+        [self.subject(step), parent, socket, behind]
             .into_iter()
-            .chain([self.subject(step)])
             .flatten()
             .collect()
     }
