@@ -88,7 +88,7 @@ fn serve_batches(
     alarm: &Alarm,
 ) -> io::Result<bool> {
     let (mut transmission, mut input) = (Transmission::new(terms), Input::default());
-    let mut leaving = false;
+    let (mut leaving, mut sent_ahead) = (false, terms.sent_ahead);
     loop {
         let mut session = disk.enter();
         // The kernel shuts a socket down when a request times out, and sends the request again or fails
@@ -104,7 +104,10 @@ fn serve_batches(
         );
         session.leave(started.elapsed());
         input.start += used;
-        socket.write_all(transmission.replies().bytes())?;
+        if let Some(unsent) = transmission.replies().bytes().get(sent_ahead..) {
+            socket.write_all(unsent)?;
+            sent_ahead = 0;
+        }
         transmission.replies().clear(KEPT_BYTES);
         leaving |= pause == Pause::Close;
 

@@ -6,11 +6,12 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use nix::sys::socket::{setsockopt, sockopt};
 
 use super::connection::{self, Socket};
 use super::netlink;
+use super::receivers;
 use super::task::Resize;
 use super::transmission::Terms;
 use crate::engine::Disk;
@@ -24,6 +25,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const KERNEL_DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const RECONNECTION_PAUSE: Duration = Duration::from_millis(20);
+/// Beside one for each socket, since a try may leave the kernel only one more idle worker.
+const SPARE_TRIES: u8 = 8;
 
 fn block_device(index: u32) -> BlockDevice {
     BlockDevice(format!("nbd{index}"))
@@ -49,6 +52,36 @@ fn socket_pair() -> Result<(Socket, Socket)> {
         .into_iter()
         .try_for_each(|socket| setsockopt(socket, sockopt::SndBufForce, &SOCKET_BUFFER_BYTES))?;
     Ok(pair)
+}
+
+/// Returns the device's index, and our ends of its sockets.
+fn connect(disk: &Disk, label: &str, sockets: u8) -> Result<(u32, Vec<Socket>)> {
+    for _ in 0..sockets + SPARE_TRIES {
+        let (ours, theirs): (Vec<_>, Vec<_>) =
+            (0..sockets).map(|_| socket_pair()).collect::<Result<_>>()?;
+        let index = netlink::connect(&disk.config(), label, &theirs)?;
+        let started = receivers::have_started(&ours, &theirs);
+        if matches!(started, Ok(true)) {
+            return Ok((index, ours));
+        }
+        if bears(index, label) {
+            netlink::disconnect(index)?;
+            announce_disconnection(index);
+        }
+        started.context("cannot connect an NBD device")?;
+        log::info!(
+            "{}: the kernel is not reading every socket of nbd{index}; connecting again",
+            disk.name()
+        );
+    }
+    bail!(
+        "the kernel has not started to read an NBD device's sockets; try again when the machine is less busy"
+    )
+}
+
+/// The kernel announces none while the device is open, and the links to it have to go.
+fn announce_disconnection(index: u32) {
+    let _ = block_device(index).set("uevent", "change");
 }
 
 pub struct Device {
@@ -130,10 +163,8 @@ impl path::Abandoned for Abandoned {
 impl Device {
     pub fn create(labels: &Labels, disk: &Arc<Disk>, sockets: u8) -> Result<Device> {
         load_module("nbd", "NBD client")?;
-        let (ours, theirs): (Vec<_>, Vec<_>) =
-            (0..sockets).map(|_| socket_pair()).collect::<Result<_>>()?;
         let label = labels.label(&disk.id);
-        let index = netlink::connect(&disk.config(), &label, &theirs)?;
+        let (index, ours) = connect(disk, &label, sockets)?;
         let device = Device::serve(disk, index, &label, ours.into_iter().map(Some))
             .inspect_err(|_| drop(netlink::disconnect(index)))?;
         // The default cuts large transfers into pieces of 128 KiB.
@@ -145,7 +176,7 @@ impl Device {
         }
     }
 
-    /// A thread that is given no socket makes one.
+    /// The sockets are those of `connect`. A thread that is given none makes one.
     fn serve(
         disk: &Arc<Disk>,
         index: u32,
@@ -158,10 +189,9 @@ impl Device {
             let (own_alarm, label) = (alarm.clone(), label.to_owned());
             let serve = move || {
                 keep_connected(&disk, index, &label, socket, &own_alarm);
-                // The kernel announces no disconnection, and the links to the device have to go.
                 if !own_alarm.is_stopping() {
                     own_alarm.stop();
-                    let _ = block_device(index).set("uevent", "change");
+                    announce_disconnection(index);
                 }
             };
             queues.add(alarm, spawn_queue(&format!("nbd{index}"), serve)?);
@@ -181,6 +211,7 @@ fn keep_connected(disk: &Disk, index: u32, label: &str, mut socket: Option<Socke
             socket_pair()
                 .and_then(|(ours, theirs)| netlink::reconnect(index, label, theirs).map(|()| ours))
         };
+        let sent_ahead = socket.as_ref().map_or(0, |_| receivers::SENT_AHEAD.len());
         let Ok(socket) = socket.take().map_or_else(reconnect, Ok) else {
             return;
         };
@@ -189,6 +220,7 @@ fn keep_connected(disk: &Disk, index: u32, label: &str, mut socket: Option<Socke
             disk,
             Terms {
                 kernel: true,
+                sent_ahead,
                 ..Terms::default()
             },
             alarm,

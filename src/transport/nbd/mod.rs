@@ -6,6 +6,7 @@ mod device;
 mod handshake;
 mod listener;
 mod netlink;
+mod receivers;
 mod task;
 #[cfg(any(test, feature = "_fuzzing"))]
 pub mod testing;

@@ -9,6 +9,7 @@ const EVERYTHING: Terms = Terms {
     structured: true,
     allocation: true,
     kernel: false,
+    sent_ahead: 0,
 };
 
 fn exchange(test: &TestDisk, transmission: &mut Transmission, input: Vec<u8>) -> (Vec<u8>, Pause) {

@@ -25,6 +25,8 @@ pub struct Terms {
     pub allocation: bool,
     /// The client is this machine's kernel.
     pub kernel: bool,
+    /// So many bytes of the first reply have been sent already.
+    pub sent_ahead: usize,
 }
 
 /// Why a batch ended.

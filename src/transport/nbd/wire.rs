@@ -14,7 +14,7 @@ pub const ALLOCATION_CONTEXT: u32 = 1;
 pub const HEADER_LEN: usize = 28;
 
 const REQUEST_MAGIC: u32 = 0x2560_9513;
-const SIMPLE_MAGIC: u32 = 0x6744_6698;
+pub const SIMPLE_MAGIC: u32 = 0x6744_6698;
 const CHUNK_MAGIC: u32 = 0x668E_33EF;
 const CHUNK_DONE: u16 = 1;
 

@@ -156,6 +156,40 @@ test_faults_and_power_cuts_reach_every_transport() {
   assert_contains "$output" 'No space left'
 }
 
+# marks: main spoils
+test_each_nbd_socket_works_when_the_kernel_is_slow_to_make_workers() {
+  local name creates=() create cpu loop
+  start_daemon
+  modprobe nbd
+  # Another mask gives a new pool, whose few workers are not enough for two devices.
+  echo 1 >/sys/devices/virtual/workqueue/cpumask
+  # kthreadd makes more, but not while it shares a CPU with a real-time loop.
+  echo -1 >/proc/sys/kernel/sched_rt_runtime_us
+  taskset -p 2 "$(pgrep -x kthreadd)" >/dev/null
+  taskset -p 1 $BASHPID >/dev/null
+  taskset 2 chrt --fifo 1 sh -c ': >looping; while :; do :; done' &
+  loop=$!
+  wait_until 10 test -e looping
+  for name in d e; do
+    tcmu-mem create "$name" --size 8M --via nbd >"$name.path" &
+    creates+=($!)
+  done
+  wait_until 30 sh -c 'dmesg | grep -q "nbd1: detected capacity change"'
+  sleep 0.2
+  kill "$loop"
+  for create in "${creates[@]}"; do wait "$create"; done
+  for name in d e; do
+    for cpu in 0 1; do
+      head -c 4096 /dev/urandom >block
+      taskset -c "$cpu" dd if=block of="$(<"$name.path")" bs=4k oflag=direct status=none
+      taskset -c "$cpu" dd if="$(<"$name.path")" bs=4k count=1 iflag=direct status=none | cmp - block
+    done
+  done
+  assert_lacks "$(dmesg)" 'timed out'
+  udevadm settle
+  assert_eq "$(grep -lv '^0$' /sys/block/nbd*/size | wc -l)" 2 'connected devices'
+}
+
 # marks: long
 test_a_hang_can_be_added_to_a_busy_nbd_device_and_cleared() {
   local nbd load
