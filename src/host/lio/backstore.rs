@@ -1,7 +1,9 @@
 //! Making and removing `user:mem` backstores, and the label that ties one to its store.
 
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use uio::{Backstore, CORE};
@@ -140,6 +142,27 @@ pub struct NewBackstore<'a> {
     pub serial: &'a str,
 }
 
+/// The kernel frees a UIO device's minor before its name in sysfs, so anyone's removal may be in the way. Each
+/// refusal puts a stack trace into the kernel's log, so the pauses grow.
+fn enable(folder: &Path) -> Result<()> {
+    let mut pauses = (0..8).map(|doublings| Duration::from_millis(40 << doublings));
+    loop {
+        let enabled = write_attribute(folder.join("enable"), "1");
+        let cause = enabled
+            .as_ref()
+            .err()
+            .and_then(|error| error.downcast_ref::<io::Error>());
+        match pauses.next() {
+            Some(pause)
+                if cause.is_some_and(|cause| cause.kind() == io::ErrorKind::AlreadyExists) =>
+            {
+                std::thread::sleep(pause)
+            }
+            _ => return enabled,
+        }
+    }
+}
+
 /// Makes and enables a backstore. On failure nothing is left.
 pub fn create(labels: &Labels, new: &NewBackstore) -> Result<Backstore> {
     let &NewBackstore {
@@ -180,7 +203,7 @@ pub fn create(labels: &Labels, new: &NewBackstore) -> Result<Backstore> {
             folder.join("attrib/cmd_time_out"),
             &new.timeout_seconds.to_string(),
         )?;
-        write_attribute(folder.join("enable"), "1")?;
+        enable(&folder)?;
         write_attribute(folder.join("wwn/vpd_unit_serial"), new.serial)?;
         uio::scan(subtype)
             .into_iter()

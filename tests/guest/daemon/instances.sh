@@ -140,3 +140,17 @@ test_iscsi_listens_beside_a_process_that_takes_the_port_for_moments() {
   done
   kill $!
 }
+
+# The kernel gives this answer while another backstore's UIO device is half gone.
+test_a_backstore_is_enabled_again_when_its_uio_name_is_still_taken() {
+  local pid disk
+  start_daemon
+  pid=$(daemon_pid)
+  strace --follow-forks --detach-on=execve --attach="$pid" --output=trace --trace=write \
+    --trace-path=/sys/kernel/config/target/core/user_4096/d/enable --inject=write:error=EEXIST:when=1..2 2>attached &
+  wait_until 30 grep -q attached attached
+  disk=$(tcmu-mem create d --size 8M)
+  kill $! && wait
+  assert_eq "$(grep -c INJECTED trace)" 2
+  assert_eq "$(scribble "$disk" 1)" "$(disk_sum "$(tcmu-mem attach d --via nbd)" 1)"
+}
