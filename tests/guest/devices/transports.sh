@@ -163,13 +163,11 @@ test_each_nbd_socket_works_when_the_kernel_is_slow_to_make_workers() {
   modprobe nbd
   # Another mask gives a new pool, whose few workers are not enough for two devices.
   echo 1 >/sys/devices/virtual/workqueue/cpumask
-  # kthreadd makes more, but not while it shares a CPU with a real-time loop.
-  echo -1 >/proc/sys/kernel/sched_rt_runtime_us
+  # kthreadd makes more, and now has to give way to a loop.
+  chrt --idle --pid 0 "$(pgrep -x kthreadd)"
   taskset -p 2 "$(pgrep -x kthreadd)" >/dev/null
-  taskset -p 1 $BASHPID >/dev/null
-  taskset 2 chrt --fifo 1 sh -c ': >looping; while :; do :; done' &
+  taskset 2 sh -c 'while :; do :; done' &
   loop=$!
-  wait_until 10 test -e looping
   for name in d e; do
     tcmu-mem create "$name" --size 8M --via nbd >"$name.path" &
     creates+=($!)
