@@ -61,6 +61,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         structured,
         allocation,
         kernel,
+        ..Terms::default()
     }));
 
     let mut stream = Vec::new();
