@@ -72,18 +72,14 @@ pub fn follow_kernel(daemon: &Daemon, event: netlink::Event) {
         }
         netlink::Event::Overrun => catch_up(daemon),
         // A ring's thread tells us of its removal. This catches those that have no thread.
-        _ => {
-            if daemon
-                .registry
-                .all()
-                .iter()
-                .any(|entry| entry.rings().iter().any(|ring| !ring.is_served()))
-            {
-                let _ = daemon
-                    .events
-                    .send_later(Duration::from_secs(1), Event::RingEnded);
+        netlink::Event::Removed { minor } => {
+            for ring in daemon.registry.all().iter().flat_map(|entry| entry.rings()) {
+                if ring.backstore.minor == minor && !ring.is_served() {
+                    daemon.events.send_when_gone(ring.backstore);
+                }
             }
         }
+        _ => {}
     }
 }
 
@@ -149,7 +145,7 @@ fn adopt_new(daemon: &Daemon, backstores: impl IntoIterator<Item = Backstore>) {
         .filter(|backstore| !is_known(backstore) && backstore.exists())
     {
         match adopt(daemon, &backstore, tcmu.adopts) {
-            _ if !backstore.exists() => daemon.events.send(Event::RingEnded),
+            _ if !backstore.exists() => daemon.events.send(Event::BackstoreGone),
             Err(error) => log::error!("{}: cannot serve it: {error:#}", backstore.name),
             Ok(()) => {}
         }

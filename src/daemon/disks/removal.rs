@@ -11,6 +11,7 @@ use super::folders;
 use crate::api::{DiskOrSnapshot, Error, PathState, refuse, require};
 use crate::daemon::state::context::Daemon;
 use crate::daemon::state::entry::Entry;
+use crate::daemon::state::events::Event;
 use crate::host::lio::{self, Export};
 use crate::host::{self, Process, Usage};
 
@@ -157,6 +158,8 @@ fn remove(daemon: &Daemon, entries: &[&Entry], all: &[Export], force: bool) -> R
         entry
             .disk
             .edit_regardless(|metadata| metadata.owner = *owner);
+        // A deletion is ignored while the disk is being removed.
+        daemon.events.send(Event::BackstoreGone);
     }
     removed
 }
@@ -222,8 +225,13 @@ fn erase(daemon: &Daemon, entry: &Entry) -> Result<()> {
 /// Someone else has deleted a backstore of the disk's. The disk goes too, unless it is persistent or another
 /// backstore, ublk or NBD still leads to it. The caller has its lock.
 pub fn lose_backstore(daemon: &Daemon, entry: &Entry) -> Result<()> {
-    if entry.backstores().iter().any(uio::Backstore::exists) {
-        entry.drop_rings(|backstore| !backstore.exists());
+    // A second look could drop the last ring too, and nothing would then remove the disk.
+    let (left, deleted): (Vec<_>, Vec<_>) = entry
+        .backstores()
+        .into_iter()
+        .partition(uio::Backstore::exists);
+    if !left.is_empty() {
+        entry.drop_rings(|backstore| deleted.contains(backstore));
         entry.mend_link(Export::all);
         return Ok(());
     }

@@ -8,7 +8,6 @@ use uio::{Backstore, Device};
 use crate::api::require;
 use crate::daemon::state::context::Daemon;
 use crate::daemon::state::entry::{Entry, Ring};
-use crate::daemon::state::events::Event;
 use crate::host::lio::{self, backstore::NewBackstore};
 use crate::transport::tcmu::{Pace, Worker};
 
@@ -38,8 +37,9 @@ fn start_worker(
         daemon.events.clone(),
         opened.map_or_else(|| open(backstore), Ok)?,
     );
+    let backstore = backstore.clone();
     Worker::start(entry.disk.clone(), device, pace, move || {
-        events.send(Event::RingEnded)
+        events.send_when_gone(backstore)
     })
 }
 

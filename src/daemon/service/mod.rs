@@ -158,11 +158,13 @@ fn follow_events(
                 adoption::follow_kernel(daemon, event);
                 Ok(())
             }
-            Event::RingEnded => adoption::with_deleted_backstores(daemon).try_for_each(|entry| {
-                in_background(daemon, move |daemon| {
-                    adoption::lose_deleted_backstore(daemon, &entry)
+            Event::BackstoreGone => {
+                adoption::with_deleted_backstores(daemon).try_for_each(|entry| {
+                    in_background(daemon, move |daemon| {
+                        adoption::lose_deleted_backstore(daemon, &entry)
+                    })
                 })
-            }),
+            }
             Event::OwnerGone(owner) => {
                 in_background(daemon, move |daemon| owners::remove_disks_of(daemon, owner))
             }

@@ -4,13 +4,14 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use uio::Backstore;
 
 use crate::host::Process;
 
 pub enum Event {
     Kernel(uio::netlink::Event),
-    /// A ring's thread has ended by itself.
-    RingEnded,
+    /// Someone may have deleted a disk's backstore.
+    BackstoreGone,
     OwnerGone(Process),
     /// The disk with this id was brought back by a saved configuration, and has outstayed its welcome.
     Expired(String),
@@ -41,5 +42,21 @@ impl Events {
             std::thread::sleep(delay);
             events.send(event);
         })
+    }
+
+    /// The kernel announces a deletion, and wakes the ring, while the backstore is still in sysfs.
+    pub fn send_when_gone(&self, backstore: Backstore) {
+        if !backstore.exists() {
+            return self.send(Event::BackstoreGone);
+        }
+        let events = self.clone();
+        spawn("wait", move || {
+            // A minute in all, since a ring that has failed ends too, and its backstore stays.
+            (0..16)
+                .take_while(|_| backstore.exists())
+                .for_each(|doublings| std::thread::sleep(Duration::from_millis(1 << doublings)));
+            events.send(Event::BackstoreGone);
+        })
+        .unwrap_or_else(|error| log::error!("{error:#}"));
     }
 }

@@ -147,8 +147,8 @@ test_a_backstore_is_enabled_again_when_its_uio_name_is_still_taken() {
   start_daemon
   pid=$(daemon_pid)
   strace --follow-forks --detach-on=execve --attach="$pid" --output=trace --trace=write \
-    --trace-path=/sys/kernel/config/target/core/user_4096/d/enable --inject=write:error=EEXIST:when=1..2 2>attached &
-  wait_until 30 grep -q attached attached
+    --trace-path=/sys/kernel/config/target/core/user_4096/d/enable --inject=write:error=EEXIST:when=1..2 2>strace.log &
+  wait_until 30 is_traced "$pid"
   disk=$(tcmu-mem create d --size 8M)
   kill $! && wait
   assert_eq "$(grep -c INJECTED trace)" 2

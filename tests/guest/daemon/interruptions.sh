@@ -23,8 +23,6 @@ recover() { # WHERE
   (wait_until 10 only_the_bystander_is_left) || fail "a kill $1 has left: $(diff <(echo "$before") <(leftovers))"
 }
 
-is_traced() { [[ $(<"/proc/$1/status") != *$'TracerPid:\t0'* ]] && grep -q attached strace.log; } # PID
-
 # Has the daemon killed as one of its threads enters a system call for the Nth time, and sets $status to
 # that of the command, which is 0 if no thread got that far.
 kill_at() { # CALL N ARGUMENT...

@@ -146,3 +146,18 @@ test_a_kernel_without_tcmu_gets_one_line() {
   assert_contains "$output" 'extra modules'
   assert_nothing_left
 }
+
+# The kernel wakes the ring before it takes the backstore out of sysfs. A real-time daemon looks in between.
+test_a_disk_goes_with_its_backstore_however_soon_the_daemon_looks() {
+  local round
+  start_daemon
+  taskset --all-tasks --pid 1 "$(daemon_pid)" >/dev/null
+  for round in 1 2 3; do
+    make_backstore "d$round" 1048576
+    wait_until 30 has_disks "d$round"
+    chrt --all-tasks --fifo --pid 10 "$(daemon_pid)"
+    taskset 1 rmdir "$LIO/core/user_0/d$round"
+    # Not by `list`, which looks for itself.
+    wait_until 10 grep -q "d$round: removed" /tmp/daemon.log
+  done
+}

@@ -146,3 +146,20 @@ test_multipathd_follows_a_path_through_standby_and_back() {
   wait_until 60 load_goes_by sda sdb
   finish_load
 }
+
+test_a_disk_goes_if_its_last_backstore_is_deleted_just_as_the_daemon_has_seen_it() {
+  local pid
+  start_daemon
+  pid=$(daemon_pid)
+  tcmu-mem create d --size 8M --alua --paths 2
+  find "$LIO/loopback" -type l -delete
+  find "$LIO"/core/user_*/*/alua -mindepth 1 -type d ! -name default_tg_pt_gp -exec rmdir {} +
+  strace --follow-forks --attach="$pid" --output=trace --trace=statx --trace-path=/sys/class/uio/uio1 \
+    --inject=statx:delay_exit=3s 2>strace.log &
+  wait_until 30 is_traced "$pid"
+  rmdir "$(backstore_path d)"
+  wait_until 30 grep -q DELAYED trace
+  rmdir "$(backstore_path d:2)"
+  kill $! && wait
+  wait_until 10 grep -q 'd: removed' /tmp/daemon.log
+}

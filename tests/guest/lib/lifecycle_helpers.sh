@@ -99,6 +99,7 @@ shmem_kib() {
 
 shmem_is_under() { (($(shmem_kib) <= $1)); } # KIB
 
+is_traced() { [[ $(<"/proc/$1/status") != *$'TracerPid:\t0'* ]] && grep -q attached strace.log; } # PID
 is_blocked() { [[ $(<"/proc/$1/stat") == *') D '* ]]; } # PID
 has_a_blocked_thread() { grep -qs ') D ' "/proc/$1/task"/*/stat; } # PID
 
