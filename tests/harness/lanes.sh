@@ -53,9 +53,12 @@ run_guest() { # LANE KERNEL BOOT
   done
   stop_guest
   exec {events}<&-
-  if [[ $name ]]; then
-    { echo "The guest hung or died. The end of its console:" && tail -n 60 "$console"; } \
-      >>"$run/results/$2-$file-$name/log"
+  local result=$run/results/$2-$file-$name
+  # An emulated CPU can run a breakpoint that the kernel has already patched out. Giving up the claim works once.
+  if [[ $name ]] && grep -qs 'int3: 0000' "$console" && mv -T "$result" "$result.int3" 2>/dev/null; then
+    echo "run: the guest died of a stray int3, so $file/$name runs again on $2"
+  elif [[ $name ]]; then
+    { echo "The guest hung or died. The end of its console:" && tail -n 100 "$console"; } >>"$result/log"
     report "$2" "$file" "$name" FAIL "$((SECONDS - began))s"
   fi
   ((ready))
