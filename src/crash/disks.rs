@@ -303,7 +303,10 @@ impl<'a> Disks<'a> {
                 .try_for_each(|part| part.while_uncached(|| Ok(())));
             match flushed.and_then(|()| device.while_uncached(&change)) {
                 // udev may assemble what it finds on a disk, or still be looking at it.
-                Err(error) if is_busy(&error) && began.elapsed() < Duration::from_secs(10) => {
+                Err(error)
+                    if host::has_errno(&error, libc::EBUSY)
+                        && began.elapsed() < Duration::from_secs(10) =>
+                {
                     std::thread::sleep(Duration::from_millis(50));
                     self.take_down(&self.devices());
                 }
@@ -360,10 +363,6 @@ impl<'a> Disks<'a> {
         }
         Ok(sum)
     }
-}
-
-fn is_busy(error: &anyhow::Error) -> bool {
-    error.downcast_ref().and_then(std::io::Error::raw_os_error) == Some(libc::EBUSY)
 }
 
 /// Whatever the umask is, since a command may run as another user.

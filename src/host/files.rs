@@ -95,3 +95,8 @@ pub(super) fn lock_unless(
         }
     }
 }
+
+/// Whether an I/O error with this number lies under the error's contexts.
+pub fn has_errno(error: &anyhow::Error, errno: i32) -> bool {
+    error.downcast_ref().and_then(std::io::Error::raw_os_error) == Some(errno)
+}

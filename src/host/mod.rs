@@ -24,7 +24,9 @@ pub use device::task::Task;
 pub use device::uevent::{Uevents, udev_runs};
 pub use device::usage::Usage;
 pub use device::zones::ForgetPointers;
-pub use files::{FileId, entries, file_name, is_same_file, read_attribute, write_attribute};
+pub use files::{
+    FileId, entries, file_name, has_errno, is_same_file, read_attribute, write_attribute,
+};
 pub use instance::folder;
 pub use instance::runtime;
 pub use labels::{Label, Labels, TAG_DIGITS};

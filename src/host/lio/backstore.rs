@@ -1,6 +1,5 @@
 //! Making and removing `user:mem` backstores, and the label that ties one to its store.
 
-use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,7 +9,7 @@ use uio::{Backstore, CORE};
 
 use super::{make_first_free, make_folder, prefer_targetcli_dbroot, remove, unlabelled};
 use crate::api::{SUBTYPE, require};
-use crate::host::{Label, Labels, entries, file_name, read_attribute, write_attribute};
+use crate::host::{Label, Labels, entries, file_name, has_errno, read_attribute, write_attribute};
 
 /// `udev_path` is free for us to use, and targetcli does not save it: a restored backstore is unlabelled.
 const LABEL_FILE: &str = "udev_path";
@@ -147,18 +146,11 @@ pub struct NewBackstore<'a> {
 fn enable(folder: &Path) -> Result<()> {
     let mut pauses = (0..8).map(|doublings| Duration::from_millis(40 << doublings));
     loop {
-        let enabled = write_attribute(folder.join("enable"), "1");
-        let cause = enabled
-            .as_ref()
-            .err()
-            .and_then(|error| error.downcast_ref::<io::Error>());
-        match pauses.next() {
-            Some(pause)
-                if cause.is_some_and(|cause| cause.kind() == io::ErrorKind::AlreadyExists) =>
-            {
+        match (write_attribute(folder.join("enable"), "1"), pauses.next()) {
+            (Err(error), Some(pause)) if has_errno(&error, libc::EEXIST) => {
                 std::thread::sleep(pause)
             }
-            _ => return enabled,
+            (enabled, _) => return enabled,
         }
     }
 }
